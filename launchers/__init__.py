@@ -1,0 +1,1 @@
+"""Where jobs run, behind one contract. Knows nothing of genomics."""

@@ -1,0 +1,126 @@
+"""The one contract between the lifecycle and every place that a job can run.
+
+A launcher remembers nothing that matters: a job is found again by its name, from any process, and
+every call but `submit` is safe to repeat. Calls come from several threads, return within about a
+minute unless they are moving a file, and raise only `LaunchError`.
+"""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Generic, Protocol, TypeVar
+
+from launchers.platforms import BasePlatform
+
+P = TypeVar("P", bound=BasePlatform)
+
+LOG_FILE = "job.log"  # the job's standard output and error
+EXIT_FILE = "exit-code"  # appears, whole, when the job has ended
+ASSETS_FOLDER = "assets"
+
+
+@dataclass(frozen=True)
+class Asset:
+    """A large file that the job looks for at `assets/<sha256>`.
+
+    The launcher must supply one that has a `path`. One that has a `url` it may fetch ahead of time.
+    """
+
+    sha256: str
+    path: Path | None = None
+    url: str | None = None
+
+
+@dataclass(frozen=True)
+class Job(Generic[P]):
+    """One attempt: unpack `bundle` into an empty folder and run `python *arguments` there."""
+
+    name: str  # unique; `study-`, then lower-case letters, digits and hyphens, 60 at most
+    owner: str  # lower-case letters, digits and hyphens, as is `run`
+    run: str
+    platform: P
+    location: str
+    deadline: float  # epoch seconds; the machine ends itself then, whatever else happens
+    hold_seconds: float  # or this long after the job ends, where the provider allows
+    home: Path  # a private folder for keys and the like, removed once the job is gone
+    bundle: Path  # an uncompressed tar file
+    bundle_sha256: str
+    arguments: tuple[str, ...]
+    assets: tuple[Asset, ...] = ()
+
+
+class Phase(StrEnum):
+    QUEUED = "queued"  # waiting for capacity
+    BOOTING = "booting"
+    READY = "ready"  # waiting for `start`
+    RUNNING = "running"
+    FINISHED = "finished"  # the job has ended, and its files can still be fetched
+    GONE = "gone"  # the provider lists nothing by this name that could run it
+
+
+@dataclass(frozen=True)
+class Status:
+    phase: Phase
+    id: str | None = None  # the provider's own
+    location: str | None = None  # where it really is
+    usd_per_hour: float | None = None  # with disk, if the provider states it for this machine
+    exit_code: int | None = None
+    detail: str = ""  # what it waits for, or why it is gone
+
+
+@dataclass(frozen=True)
+class Price:
+    usd_per_hour: float  # with disk
+    source: str
+    date: str  # ISO 8601
+
+
+@dataclass(frozen=True)
+class Resource:
+    """Something that this tool made at a provider, for any owner."""
+
+    provider: str
+    kind: str  # "pod", "firewall rule", …
+    id: str
+    name: str  # the job's
+    location: str | None
+    owner: str
+    run: str
+    deadline: float
+    created: float | None
+    usd_per_hour: float | None
+
+
+class Launcher(Protocol[P]):
+    settle_seconds: float
+    """How long a `submit` of unknown outcome may take to show in `observe`."""
+
+    def account(self) -> str:
+        """Check the credentials, for free, and name the account in a way that is safe to store."""
+
+    def price(self, platform: P, location: str) -> Price | None:
+        """Today's price if it can be read, else the platform's list price, else None."""
+
+    def submit(self, job: Job[P]) -> None:
+        """Ask, once, for somewhere to run. After `Unreachable` the outcome is unknown."""
+
+    def observe(self, job: Job[P]) -> Status:
+        """What the provider says now. A failure to ask is never `GONE`."""
+
+    def start(self, job: Job[P]) -> None:
+        """Send a `READY` job its files and start it detached. It never starts twice."""
+
+    def fetch(self, job: Job[P], file: str, offset: int) -> bytes:
+        """Up to 16 MiB of a file in the job's folder; empty past its end, or if it is not there."""
+
+    def diagnose(self, job: Job[P]) -> str:
+        """Whatever the provider can tell of a job that never started. Never raises."""
+
+    def terminate(self, job: Job[P]) -> bool:
+        """Delete all that bears the job's name. True only once the provider confirms it gone."""
+
+    def list_owned(self) -> list[Resource]:
+        """All that this tool made in the account. Raises rather than list only some."""
+
+    def delete(self, resource: Resource) -> bool:
+        """As `terminate`, for a listed resource of which nothing else is known."""

@@ -1,0 +1,28 @@
+"""Launcher failures, named by what the caller should do.
+
+LaunchError
+├── Refused       stop: a retry cannot mend it
+├── NoCapacity    nothing was created; try the next allowed location
+├── Unreachable   try again; after `submit`, find out first whether it went through
+└── BadMachine    delete this machine; another may do
+"""
+
+
+class LaunchError(Exception):
+    """The message names the cause and, where there is one, the fix. It holds no secret."""
+
+
+class Refused(LaunchError):
+    """Credentials, quota, balance or a bad request. After `submit`, nothing was created."""
+
+
+class NoCapacity(LaunchError):
+    """The location has no such machine to rent now."""
+
+
+class Unreachable(LaunchError):
+    """The provider or the machine gave no usable answer."""
+
+
+class BadMachine(LaunchError):
+    """The wrong location, GPU or host key, or a machine that cannot start."""

@@ -1,0 +1,71 @@
+"""Where a job may run: one GPU product in its allowed locations. Neither is ever substituted."""
+
+import re
+from datetime import date
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+
+def _pinned(image: str) -> str:
+    if not re.fullmatch(r"[a-z0-9][\w.:/-]*@sha256:[0-9a-f]{64}", image, re.ASCII):
+        raise ValueError(
+            "an image needs a digest, as in `name@sha256:…`; `study pin` resolves a tag to one"
+        )
+    return image
+
+
+Image = Annotated[str, AfterValidator(_pinned)]
+Identifier = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$", max_length=63)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class ListPrice(Settings):
+    usd_per_hour: float = Field(gt=0)
+    """For the whole machine, without the disk that `disk_gb` asks for."""
+    date: date
+
+
+class BasePlatform(Settings):
+    gpu: str | None = None
+    """The GPU product, as `nvidia-smi` names it."""
+    gpu_memory_gib: float | None = Field(default=None, gt=0)
+    gpus: int = Field(default=1, ge=1, le=8)
+    """GPUs on each machine."""
+    queue_minutes: float = Field(default=0, ge=0)
+    """How long a request may wait for capacity."""
+
+
+class LocalPlatform(BasePlatform):
+    provider: Literal["local"]
+
+    @property
+    def locations(self) -> list[str]:
+        return ["this machine"]
+
+
+class CloudPlatform(BasePlatform):
+    gpu: str
+    gpu_memory_gib: float = Field(gt=0)
+    locations: list[Identifier] = Field(min_length=1)
+    """The only data centres, zones or regions allowed, in order of preference."""
+    image: Image
+    min_cuda: str = Field(default="12.6", pattern=r"^\d+\.\d+$")
+    """The CUDA version that the image needs of the host's driver."""
+    disk_gb: int = Field(default=100, ge=20, le=4000)
+    startup_minutes: float = Field(default=20, gt=0)
+    """A machine that is not ready by then is deleted."""
+    list_price: ListPrice | None = None
+    """Used where the provider's price API cannot be read."""
+
+
+class RunpodPlatform(CloudPlatform):
+    provider: Literal["runpod"]
+
+
+Platform = Annotated[LocalPlatform | RunpodPlatform, Field(discriminator="provider")]

@@ -1,0 +1,1 @@
+"""What runs on the user's machine: configs, plans, the lifecycle, costs and analysis."""

@@ -1,0 +1,92 @@
+"""`job.json`: what the user's machine asks of a GPU machine.
+
+A job's folder holds this package, `job.json` and the inputs that it names. `python -m workloads`,
+run there, appends its results to `records.jsonl`.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+Precision = Literal["fast", "precise", "arc-fp8", "arc-bf16", "arc-fp32"]
+Workload = Literal["forward", "scoring", "exons", "memory", "repeat"]
+Strand = Literal["forward", "both"]
+
+JOB_FILE = "job.json"
+SPANS_FILE = "spans.jsonl"
+SCORED_FILE = "scored.json"  # ids that an earlier attempt scored
+PROMPTS_FILE = "prompts.json"  # a list of sequences
+EXONS_FILE = "exons.json"  # a list of [forward, reverse] sequences
+PANEL_FILE = "panel.jsonl"  # spans, whose ids index `Panel.deltas`
+ASSETS_FOLDER = "assets"  # files that the launcher supplied, named by SHA-256
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Generated from `seed`, or the file with this `sha256`: an asset, else from the hub."""
+
+    seed: int | None = None
+    sha256: str | None = None
+    repo: str | None = None
+    revision: str | None = None
+    file: str | None = None
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    architecture: dict[str, Any]  # with the keys of Arc's YAML
+    weights: Weights
+    mean_loss: float | None = None  # published, over the prompts
+    mean_loss_tolerance: float = 1e-3  # in our engine; Arc's own code always gets 1e-3
+    float32_losses: list[float] | None = None  # published, one for each prompt
+
+
+@dataclass(frozen=True)
+class Exons:
+    checkpoint: Checkpoint
+    block: int
+    classifier: Weights
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Stored scores that a machine must reproduce before it scores anything else."""
+
+    deltas: list[float]
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    checkpoint: Checkpoint
+    precision: Precision
+    window: int
+    strand: Strand
+    workloads: list[Workload]
+    needs_gpu: bool  # a rented machine must never fall back to its CPU
+    references_first: bool  # the article's order, which matters to FP8 calibration
+    memory_lengths: list[int]
+    repeat_variants: int
+    exons: Exons | None
+    panel: Panel | None
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), indent=1)
+
+    @classmethod
+    def read(cls, folder: Path) -> "JobSpec":
+        fields = json.loads((folder / JOB_FILE).read_text())
+        fields["checkpoint"] = _checkpoint(fields["checkpoint"])
+        if exons := fields["exons"]:
+            fields["exons"] = Exons(
+                _checkpoint(exons["checkpoint"]), exons["block"], Weights(**exons["classifier"])
+            )
+        if panel := fields["panel"]:
+            fields["panel"] = Panel(**panel)
+        return cls(**fields)
+
+
+def _checkpoint(fields: dict[str, Any]) -> Checkpoint:
+    return Checkpoint(**fields | {"weights": Weights(**fields["weights"])})

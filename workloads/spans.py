@@ -1,0 +1,31 @@
+"""`spans.jsonl`: stretches of reference and the variants on them, with no names or positions.
+
+A span holds every base that its variants' windows need, so a window that runs off its span has
+reached the end of a contig.
+"""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Variant(NamedTuple):
+    id: int
+    offset: int  # of the first REF base in the span, from 0
+    ref: str
+    alt: str
+
+
+class Span(NamedTuple):
+    sequence: str  # upper case
+    variants: list[Variant]  # by offset; a site's variants are never split between spans
+
+    def to_line(self) -> str:
+        return json.dumps(self._asdict(), separators=(",", ":")) + "\n"
+
+
+def read_spans(path: Path) -> Iterator[Span]:
+    with path.open() as lines:
+        for fields in map(json.loads, lines):
+            yield Span(fields["sequence"], [Variant(*variant) for variant in fields["variants"]])
