@@ -1,7 +1,44 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
+
+from tests.guard import sitecustomize
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+ACCOUNT_VARIABLES = ("AWS_", "CLOUDSDK_", "GCP_", "GOOGLE_", "HF_", "RUNPOD_", "SLURM_", "XDG_")
+
+
+def pytest_configure():
+    """No test, and no process that a test starts, may find a real account or a real host."""
+    for name in list(os.environ):
+        if name.startswith(ACCOUNT_VARIABLES) or name.lower().endswith("_proxy"):
+            del os.environ[name]
+    os.environ |= {
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "NO_GCE_CHECK": "true",
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(Path(sitecustomize.__file__).parent),
+    }
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _session_home(tmp_path_factory):
+    os.environ["HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path_factory, monkeypatch):
+    """An empty home folder for each test: no credentials, owner id or earlier runs."""
+    folder = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(folder))
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -11,3 +48,19 @@ def data():
     if not folder:
         pytest.skip("STUDY_DATA does not name the folder of public data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def require():
+    """Skips a test whose programs, or root, are missing. In CI that is a failure."""
+
+    def check(*programs, root=False):
+        path = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+        missing = [program for program in programs if not shutil.which(program, path=path)]
+        if root and os.geteuid() != 0:
+            missing.append("root")
+        if missing:
+            stop = pytest.fail if os.environ.get("CI") else pytest.skip
+            stop(f"needs {', '.join(missing)}")
+
+    return check
