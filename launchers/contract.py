@@ -91,6 +91,19 @@ class Resource:
     usd_per_hour: float | None
 
 
+class Verdict(StrEnum):
+    OK = "ok"
+    FAILED = "failed"
+    NOT_CHECKABLE = "not checkable"
+
+
+@dataclass(frozen=True)
+class Finding:
+    subject: str  # "stock", "quota", …
+    verdict: Verdict
+    detail: str
+
+
 class Launcher(Protocol[P]):
     settle_seconds: float
     """How long a `submit` of unknown outcome may take to show in `observe`."""
@@ -124,3 +137,9 @@ class Launcher(Protocol[P]):
 
     def delete(self, resource: Resource) -> bool:
         """As `terminate`, for a listed resource of which nothing else is known."""
+
+    def billed(self, job_id: str, start: float, end: float) -> float | None:
+        """USD charged for `Status.id`. None without a billing API, or until it has records."""
+
+    def check(self, platform: P) -> list[Finding]:
+        """Whatever can be checked for free, besides `account`. Never raises."""

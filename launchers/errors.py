@@ -2,6 +2,7 @@
 
 LaunchError
 ├── Refused       stop: a retry cannot mend it
+│   └── NoCredentials   the provider is simply not set up
 ├── NoCapacity    nothing was created; try the next allowed location
 ├── Unreachable   try again; after `submit`, find out first whether it went through
 └── BadMachine    delete this machine; another may do
@@ -14,6 +15,10 @@ class LaunchError(Exception):
 
 class Refused(LaunchError):
     """Credentials, quota, balance or a bad request. After `submit`, nothing was created."""
+
+
+class NoCredentials(Refused):
+    """No credentials were found, as opposed to credentials that do not work."""
 
 
 class NoCapacity(LaunchError):

@@ -1,0 +1,245 @@
+"""Looks after one job on the machine that runs it. Standard library only.
+
+`python runner.py BASE` answers requests on standard input. A request is a line of JSON that names
+a method of `Runner`; a reply is a line of JSON, followed by `size` bytes. BASE holds:
+
+    command       from the boot script, last: the words that run Python, each ended by NUL
+    environment   from the boot script, optional: the job's variables, as `env -0` prints them
+    failed        from the boot script: why this machine will never be ready
+    note          from the boot script: a line for the user
+    disk          a random name, which a wiped disk loses
+    started       the job's process group; written once, before the job runs
+    alive         locked for as long as the job runs
+    job/          the job's folder
+"""
+
+import fcntl
+import hashlib
+import json
+import os
+import signal
+import stat
+import subprocess
+import sys
+import tarfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+GREETING = b"study runner 1\n"
+BUNDLE_FILE = "bundle.tar"
+LOG_FILE = "job.log"
+EXIT_FILE = "exit-code"
+READ_LIMIT = 16 << 20
+BLOCK = 1 << 20
+OUT_OF_TIME, CANNOT_RUN, KILLED = 124, 127, 137  # as `timeout` and the shell number them
+
+
+class Runner:
+    def __init__(self, base: Path) -> None:
+        self.base = base
+        self.folder = base / "job"
+
+    def state(self) -> dict[str, Any]:
+        if (self.base / "started").exists():
+            alive = self._alive()  # asked first, as the job may end between the two questions
+            code = self.read(EXIT_FILE, 0).strip()
+            if code.isdigit():
+                return {"phase": "finished", "exit_code": int(code)}
+            if not alive:
+                self._finish(KILLED, "The job was killed, as when its machine restarts.")
+                return {"phase": "finished", "exit_code": KILLED}
+            phase = "running"
+        elif failure := self._text("failed"):
+            raise RuntimeError(failure)
+        else:
+            phase = "ready" if (self.base / "command").exists() else "booting"
+        return {"phase": phase, "detail": self._text("note")}
+
+    def disk(self) -> str:
+        if not self._text("disk"):
+            replace(self.base / "disk", os.urandom(16).hex())
+        return self._text("disk")
+
+    def gpus(self) -> list[str]:
+        query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
+        names = subprocess.check_output(query, env=self._environment(), text=True, timeout=60)
+        return [name.strip() for name in names.splitlines()]
+
+    def read(self, file: str, offset: int) -> bytes:
+        """Only a plain file inside the job's folder, reached through no link, counts as there."""
+        if {"", ".."} & set(file.split("/")):
+            return b""
+        handle = os.open(self.base, os.O_RDONLY)
+        try:
+            for part in (self.folder.name, *file.split("/")):
+                inner = os.open(part, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=handle)
+                os.close(handle)
+                handle = inner
+            status = os.fstat(handle)
+            size = min(status.st_size - offset, READ_LIMIT) if stat.S_ISREG(status.st_mode) else 0
+        except OSError:
+            size = 0
+        try:
+            return os.pread(handle, size, offset) if size > 0 else b""
+        finally:
+            os.close(handle)
+
+    def has(self, file: str) -> bool:
+        return (self.base / file).exists()
+
+    def write(self, file: str, offset: int, size: int) -> None:
+        """Copy `size` bytes that follow the request into an unfinished upload."""
+        part = self.base / f"{file}.upload"
+        part.parent.mkdir(parents=True, exist_ok=True)
+        part.touch()
+        with part.open("r+b") as target:
+            target.seek(offset)
+            while size and (block := sys.stdin.buffer.read(min(size, BLOCK))):
+                size -= target.write(block)
+
+    def accept(self, file: str, sha256: str) -> None:
+        part = self.base / f"{file}.upload"
+        digest = hashlib.sha256()
+        with part.open("rb") as source:
+            while block := source.read(BLOCK):
+                digest.update(block)
+        if digest.hexdigest() != sha256:
+            part.unlink()
+            raise RuntimeError(f"{file} arrived with the wrong SHA-256")
+        part.replace(self.base / file)
+
+    def start(self, arguments: list[str], deadline: float) -> None:
+        with self._exclusive():
+            if (self.base / "started").exists():
+                return
+            with tarfile.open(self.base / BUNDLE_FILE) as bundle:
+                bundle.extraction_filter = getattr(tarfile, "data_filter", None)
+                self.folder.mkdir(exist_ok=True)
+                bundle.extractall(self.folder)
+            command = [*self._words("command"), *arguments]
+            waiting, detached = os.pipe()
+            if os.fork() == 0:
+                self._supervise(command, deadline, detached)
+            os.close(detached)
+            os.read(waiting, 1)
+            os.close(waiting)
+            if not (self.base / "started").exists():
+                raise RuntimeError("the job could not be started; is the disk full?")
+
+    def kill(self) -> bool:
+        """True once nothing of the job runs. The lock shows that the group's id is still ours."""
+        with self._exclusive():
+            (self.base / "command").unlink(missing_ok=True)  # stops a start that is under way
+            for _ in range(500):
+                if not (self._text("started") and self._alive()):
+                    return True
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(int(self._text("started")), signal.SIGKILL)
+                time.sleep(0.02)
+        return False
+
+    def _supervise(self, command: list[str], deadline: float, detached: int) -> NoReturn:
+        os.setsid()
+        try:
+            nothing = os.open(os.devnull, os.O_RDWR)
+            for stream in range(3):
+                os.dup2(nothing, stream)
+            alive = os.open(self.base / "alive", os.O_RDWR | os.O_CREAT)
+            fcntl.flock(alive, fcntl.LOCK_EX)
+            replace(self.base / "started", str(os.getpid()))
+            os.close(detached)
+            self._finish(*self._run(command, deadline, alive))
+        finally:
+            os.killpg(0, signal.SIGKILL)  # this process, and whatever the job left behind
+            os._exit(1)
+
+    def _run(self, command: list[str], deadline: float, alive: int) -> tuple[int, str]:
+        try:
+            with (self.folder / LOG_FILE).open("ab") as log:
+                job = subprocess.Popen(
+                    command,
+                    cwd=self.folder,
+                    env=self._environment() | {"PYTHONUNBUFFERED": "1"},
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[alive],
+                )
+        except OSError as error:
+            return CANNOT_RUN, f"The job could not be run: {error}"
+        while job.poll() is None:
+            if time.time() >= deadline:  # by the wall clock, which counts a laptop's sleep
+                job.kill()
+                return OUT_OF_TIME, "The job was stopped at its deadline."
+            time.sleep(0.1)
+        return (job.returncode if job.returncode >= 0 else 128 - job.returncode), ""
+
+    def _finish(self, code: int, reason: str) -> None:
+        if reason:
+            with suppress(OSError), (self.folder / LOG_FILE).open("a") as log:
+                print(reason, file=log)
+        with suppress(OSError):  # on a full disk, the released lock still shows the end
+            replace(self.folder / EXIT_FILE, f"{code}\n")
+
+    def _alive(self) -> bool:
+        with (self.base / "alive").open() as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with (self.base / "changing").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing would leave it held by the fork
+
+    def _environment(self) -> dict[str, str]:
+        if not self.has("environment"):
+            return dict(os.environ)
+        return dict(word.split("=", 1) for word in self._words("environment"))
+
+    def _words(self, file: str) -> list[str]:
+        return os.fsdecode((self.base / file).read_bytes()).split("\0")[:-1]
+
+    def _text(self, file: str) -> str:
+        return (self.base / file).read_text(errors="replace").strip() if self.has(file) else ""
+
+
+def replace(path: Path, text: str) -> None:
+    """Write a file so that it appears whole."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    with draft.open("x") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def serve(runner: Runner) -> None:
+    replies = sys.stdout.buffer
+    replies.write(GREETING)
+    replies.flush()
+    for line in sys.stdin.buffer:
+        request, data = json.loads(line), b""
+        try:
+            reply = {"value": getattr(runner, request.pop("method"))(**request)}
+        except Exception as error:
+            reply = {"error": str(error)}
+        if isinstance(reply.get("value"), bytes):
+            data = reply.pop("value")
+        replies.write(json.dumps(reply | {"size": len(data)}).encode() + b"\n" + data)
+        replies.flush()
+        if "error" in reply:
+            return  # what is left of an upload must not be read as requests
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
+    serve(Runner(Path(sys.argv[1])))

@@ -1,0 +1,137 @@
+"""Jobs on this machine: each a detached process group, in a folder of its own."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from datetime import date
+from importlib.util import find_spec
+from pathlib import Path
+
+from launchers.boot import runner
+from launchers.boot.runner import BUNDLE_FILE, Runner
+from launchers.contract import ASSETS_FOLDER, Finding, Job, Phase, Price, Resource, Status, Verdict
+from launchers.errors import Refused
+from launchers.platforms import LocalPlatform
+
+RESOURCE_FILE = "resource.json"
+CLOUD_VARIABLES = ("AWS_", "AZURE_", "CLOUDSDK_", "GCLOUD_", "GCP_", "GOOGLE_", "RUNPOD_")
+
+
+class LocalLauncher:
+    settle_seconds = 0.0
+
+    def __init__(self, state: Path) -> None:
+        self._jobs = state.absolute() / "local"
+
+    def account(self) -> str:
+        return "this machine"
+
+    def price(self, platform: LocalPlatform, location: str) -> Price:
+        return Price(0.0, "your own machine", date.today().isoformat())
+
+    def submit(self, job: Job[LocalPlatform]) -> None:
+        base = self._jobs / job.name
+        resource = Resource(
+            provider="local",
+            kind="process",
+            id=job.name,
+            name=job.name,
+            location=job.location,
+            owner=job.owner,
+            run=job.run,
+            deadline=job.deadline,
+            created=time.time(),
+            usd_per_hour=0.0,
+        )
+        with _translated():
+            base.mkdir(mode=0o700, parents=True, exist_ok=True)
+            runner.replace(base / "command", f"{sys.executable}\0")
+            runner.replace(base / RESOURCE_FILE, json.dumps(asdict(resource)))
+
+    def observe(self, job: Job[LocalPlatform]) -> Status:
+        with _translated():
+            if not self._runner(job.name).has(RESOURCE_FILE):
+                return Status(Phase.GONE)
+            state = self._runner(job.name).state()
+        return Status(Phase(state["phase"]), job.name, job.location, 0.0, state.get("exit_code"))
+
+    def start(self, job: Job[LocalPlatform]) -> None:
+        if self.observe(job).phase is not Phase.READY:
+            return
+        here = self._runner(job.name)
+        with _translated():
+            shutil.copyfile(job.bundle, here.base / f"{BUNDLE_FILE}.upload")
+            here.accept(BUNDLE_FILE, job.bundle_sha256)
+            for asset in job.assets:
+                if asset.path:
+                    link = here.folder / ASSETS_FOLDER / asset.sha256
+                    link.parent.mkdir(parents=True, exist_ok=True)
+                    link.unlink(missing_ok=True)
+                    link.symlink_to(asset.path.resolve(strict=True))
+            _start_detached(here.base, job)
+
+    def fetch(self, job: Job[LocalPlatform], file: str, offset: int) -> bytes:
+        here = self._runner(job.name)
+        with _translated():
+            return here.read(file, offset) if here.base.exists() else b""
+
+    def diagnose(self, job: Job[LocalPlatform]) -> str:
+        return ""
+
+    def terminate(self, job: Job[LocalPlatform]) -> bool:
+        return self._remove(job.name)
+
+    def list_owned(self) -> list[Resource]:
+        with _translated():
+            files = sorted(self._jobs.glob(f"*/{RESOURCE_FILE}"))
+            return [Resource(**json.loads(file.read_text())) for file in files]
+
+    def delete(self, resource: Resource) -> bool:
+        return self._remove(resource.name)
+
+    def billed(self, job_id: str, start: float, end: float) -> None:
+        return None
+
+    def check(self, platform: LocalPlatform) -> list[Finding]:
+        if find_spec("torch"):
+            return [Finding("PyTorch", Verdict.OK, "installed")]
+        return [Finding("PyTorch", Verdict.FAILED, "missing; install the `local` extra")]
+
+    def _runner(self, name: str) -> Runner:
+        return Runner(self._jobs / name)
+
+    def _remove(self, name: str) -> bool:
+        here = self._runner(name)
+        with _translated():
+            if here.base.exists() and here.kill():
+                shutil.rmtree(here.base, ignore_errors=True)
+            return not here.base.exists()
+
+
+def _start_detached(base: Path, job: Job[LocalPlatform]) -> None:
+    """The runner forks, which only a process without threads may do."""
+    request = {"method": "start", "arguments": job.arguments, "deadline": job.deadline}
+    answer = subprocess.run(
+        [sys.executable, "-I", runner.__file__, base],
+        input=json.dumps(request).encode(),
+        capture_output=True,
+        env={k: v for k, v in os.environ.items() if not k.startswith(CLOUD_VARIABLES)},
+        start_new_session=True,
+        check=True,
+    )
+    if error := json.loads(answer.stdout.removeprefix(runner.GREETING)).get("error"):
+        raise RuntimeError(error)
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError, subprocess.SubprocessError) as error:
+        raise Refused(f"The job cannot run on this machine: {error}") from error
