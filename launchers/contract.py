@@ -65,6 +65,7 @@ class Status:
     location: str | None = None  # where it really is
     usd_per_hour: float | None = None  # with disk, if the provider states it for this machine
     exit_code: int | None = None
+    billed_seconds: float | None = None  # so far, where the job's own clock is all there is
     detail: str = ""  # what it waits for, or why it is gone
 
 
