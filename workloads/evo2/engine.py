@@ -1,0 +1,100 @@
+"""Scores and embeddings from our own forward pass."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from workloads.errors import JobError
+from workloads.evo2.footprint import suffixes_at_once
+from workloads.evo2.interface import Site
+from workloads.evo2.network import Chunk, Network
+from workloads.evo2.operations import Operations
+from workloads.evo2.weights import Weights
+
+
+class Engine:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self._device = network.weights.embedding.device
+
+    @classmethod
+    def create(cls, weights: Weights, precision: str) -> "Engine":
+        if precision not in ("fast", "precise"):
+            raise ValueError(f"the engine has no precision {precision!r}")
+        if not weights.embedding.is_cuda:
+            return cls(Network(weights, Operations(), Operations()))
+        from workloads.evo2.kernels import Kernels  # only a GPU machine has Triton
+
+        capability = torch.cuda.get_device_capability(weights.embedding.device)
+        body = Kernels(split=precision == "precise", capability=capability)
+        return cls(Network(weights, body, Kernels(split=True, capability=capability)))
+
+    def with_precision(self, precision: str) -> "Engine":
+        return self.create(self.network.weights, precision)
+
+    def score(self, sites: Iterable[Site]) -> Iterator[list[float]]:
+        # One site stays queued on the GPU while the caller handles the one before it.
+        queued: deque[_Download] = deque()
+        for prefix, suffixes in sites:
+            step = suffixes_at_once(len(suffixes[0]))
+            groups = [suffixes[at : at + step] for at in range(0, len(suffixes), step)]
+            queued.append(_Download(torch.cat([self._means(prefix, group) for group in groups])))
+            if len(queued) > 1:
+                yield queued.popleft().wait()
+        yield from (download.wait() for download in queued)
+
+    @torch.inference_mode()
+    def score_long(self, sequence: bytes) -> float:
+        tokens = self._tokens(sequence)
+        (chunks,) = self.network.run(tokens, [], len(self.network.weights.blocks))
+        return self._total(chunks, tokens)[0].item() / (len(sequence) - 1)
+
+    @torch.inference_mode()
+    def embed(self, sequence: bytes, block: int) -> NDArray[np.float32]:
+        if not 0 <= block < (blocks := len(self.network.weights.blocks)):
+            raise JobError(f"The model has blocks 0 to {blocks - 1}, so there is no block {block}.")
+        last = self.network.run(self._tokens(sequence), [], block + 1)[0][-1]
+        self.network.log_probabilities(last)
+        return last.stream[-1].cpu().numpy().copy()
+
+    @torch.inference_mode()
+    def _means(self, prefix: bytes, suffixes: Sequence[bytes]) -> Tensor:
+        first, *rest = map(self._tokens, (prefix, *suffixes))
+        trunk, *branches = self.network.run(first, rest, len(self.network.weights.blocks))
+        shared, after_prefix = self._total(trunk, first)
+        means = [
+            (shared + after_prefix[tokens[:1]] + self._total(branch, tokens)[0])
+            / (len(first) + len(tokens) - 1)
+            for branch, tokens in zip(branches, rest, strict=True)
+        ]
+        return torch.cat(means)
+
+    def _total(self, chunks: list[Chunk], tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The summed log-probability of all but the first token, and the odds of what follows."""
+        total = tokens.new_zeros(1, dtype=torch.float64)
+        for chunk in chunks:
+            predictions = self.network.log_probabilities(chunk)
+            following = tokens[chunk.start - chunks[0].start + 1 :][: len(predictions)]
+            total += predictions.gather(1, following[:, None]).sum(dtype=torch.float64)
+        return total, predictions[-1]
+
+    def _tokens(self, sequence: bytes) -> Tensor:
+        tokens = torch.from_numpy(np.frombuffer(sequence, np.uint8).astype(np.int64))
+        return tokens.to(self._device, non_blocking=True)
+
+
+class _Download:
+    """Numbers on their way from the device. Waits for them alone, not for later work."""
+
+    def __init__(self, values: Tensor) -> None:
+        self._values = values.to("cpu", non_blocking=True)
+        self._arrival = torch.cuda.current_stream().record_event() if values.is_cuda else None
+
+    def wait(self) -> list[float]:
+        if self._arrival:
+            self._arrival.synchronize()
+        return self._values.tolist()

@@ -1,0 +1,39 @@
+"""From an architecture and weights to a model."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workloads.evo2.architecture import Architecture
+from workloads.evo2.checkpoint import Tensors, read_checkpoint
+from workloads.evo2.engine import Engine
+from workloads.evo2.interface import Model
+from workloads.evo2.seeded import SeededTensors
+from workloads.evo2.weights import prepare
+from workloads.job import Precision
+
+
+def load_model(
+    architecture: dict[str, Any], weights: Path | int, precision: Precision, device: str
+) -> Model:
+    """`weights` is a checkpoint whose hash has been checked, or a seed for generated ones."""
+    shape = Architecture.from_arc(architecture)
+    if isinstance(weights, Path):
+        return build_model(architecture, read_checkpoint(weights, shape), precision, device)
+    # Arc's loader holds all tensors beside its own copy, and two copies do not fit a small GPU.
+    tensors = SeededTensors(shape, weights, "cpu" if precision.startswith("arc-") else device)
+    return build_model(architecture, tensors, precision, device)
+
+
+def build_model(
+    architecture: Mapping[str, Any], tensors: Tensors, precision: Precision, device: str
+) -> Model:
+    if precision.startswith("arc-"):
+        from workloads.evo2.arc import ArcModel
+
+        return ArcModel(architecture, tensors, precision, device)
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    weights = prepare(Architecture.from_arc(architecture), tensors, device, dtype)
+    return Engine.create(weights, precision)

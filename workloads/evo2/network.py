@@ -1,0 +1,141 @@
+"""Evo 2's structure, written once for every device and precision.
+
+A window is a prefix and one of several suffixes, each cut into chunks. A block runs over the prefix
+once, and over each suffix from the state that the prefix left. No operation ever sees rows of two
+suffixes, so a window's bits cannot depend on what is scored beside it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from workloads.evo2.operations import Cache, Operand, Operations, Update
+from workloads.evo2.weights import (
+    Attention,
+    Block,
+    Hyena,
+    Input,
+    LongFilter,
+    MediumFilter,
+    Output,
+    ShortFilter,
+    Weights,
+)
+
+
+@dataclass
+class Chunk:
+    start: int  # in the window
+    stream: Tensor  # float32
+    update: Update
+
+
+class HyenaState(NamedTuple):
+    history: Tensor  # the last projected rows
+    modes: Tensor  # of a long filter; empty for the others
+
+
+State = HyenaState | Cache
+
+
+@dataclass(frozen=True)
+class Network:
+    weights: Weights
+    operations: Operations
+    head_operations: Operations  # float32-grade in either precision
+
+    def run(self, prefix: Tensor, suffixes: Sequence[Tensor], blocks: int) -> list[list[Chunk]]:
+        """The chunks of the prefix, then of each suffix, after the first `blocks` blocks."""
+        trunk = self._embed(prefix, 0)
+        branches = [self._embed(suffix, len(prefix)) for suffix in suffixes]
+        length = len(prefix) + max(map(len, suffixes), default=0)
+        for block in self.weights.blocks[:blocks]:
+            fork = self._advance(block, trunk, self._first_state(block.mixer, length))
+            for branch in branches:
+                self._advance(block, branch, fork)
+            del fork  # two blocks' keys and values need not fit at once
+        return [trunk, *branches]
+
+    def log_probabilities(self, chunk: Chunk) -> Tensor:
+        """Of each next token. Also brings the chunk's stream up to date, so call it only once."""
+        head, operations = self.weights.head, self.head_operations
+        epsilon = self.weights.architecture.epsilon
+        normed = operations.add_and_norm(chunk.stream, chunk.update, head.gain, epsilon)
+        logits = chunk.stream.new_empty(len(normed), len(head.matrix))
+        operations.multiply(normed, head.matrix, logits)
+        return (logits * head.scale).log_softmax(1)
+
+    def _advance(self, block: Block, chunks: list[Chunk], state: State) -> State:
+        operations, mixer = self.operations, block.mixer
+        for chunk in chunks:
+            if isinstance(mixer, Attention):
+                assert isinstance(state, Cache)
+                rows = self._read(chunk, block.mixer_in)
+                mixed = operations.attend(rows, mixer, state, chunk.start)
+            else:
+                assert isinstance(state, HyenaState)
+                rows = self._read(chunk, block.mixer_in, state.history)
+                mixed, state = self._hyena(rows, mixer, state.modes)
+            self._write(chunk, mixed, block.mixer_out)
+
+            rows = self._read(chunk, block.mlp_in)
+            self._write(chunk, operations.gate(rows, block.mlp_in.scale, block.gelu), block.mlp_out)
+        return state
+
+    def _hyena(self, rows: Tensor, hyena: Hyena, modes: Tensor) -> tuple[Operand, HyenaState]:
+        operations, taps = self.operations, hyena.input_taps
+        match hyena.filter:
+            case ShortFilter():
+                mixed = operations.short_filter(rows, taps, hyena.filter)
+            case MediumFilter():
+                mixed = operations.medium_filter(rows, taps, hyena.filter)
+            case LongFilter():
+                mixed, modes = operations.long_filter(rows, taps, hyena.filter, modes)
+        return operations.operand(mixed), HyenaState(rows[-hyena.history :], modes)
+
+    def _read(self, chunk: Chunk, weights: Input, history: Tensor | None = None) -> Tensor:
+        """The stream, normalised and projected, below any earlier rows."""
+        epsilon = self.weights.architecture.epsilon
+        normed = self.operations.add_and_norm(chunk.stream, chunk.update, weights.gain, epsilon)
+        earlier = 0 if history is None else len(history)
+        rows = self._rows(earlier + normed.shape[0], weights.matrix.shape[0])
+        if history is not None:
+            rows[:earlier] = history
+        self.operations.multiply(normed, weights.matrix, rows[earlier:])
+        return rows
+
+    def _write(self, chunk: Chunk, operand: Operand, weights: Output) -> None:
+        product = chunk.update.product  # already added, so its memory is free
+        self.operations.multiply(operand.parts, weights.matrix, product)
+        chunk.update = Update(product, operand.row_scale, weights)
+
+    def _embed(self, tokens: Tensor, start: int) -> list[Chunk]:
+        embedding, size = self.weights.embedding, self.operations.chunk
+        zeros = torch.zeros_like(embedding[0])
+        chunks = []
+        for offset in range(0, len(tokens), size):
+            stream = embedding[tokens[offset : offset + size]]
+            product = self._rows(*stream.shape).zero_()
+            nothing = Update(product, stream.new_zeros(len(stream)), Output(zeros, zeros, zeros))
+            chunks.append(Chunk(start + offset, stream, nothing))
+        return chunks
+
+    def _first_state(self, mixer: Hyena | Attention, length: int) -> State:
+        architecture, operations = self.weights.architecture, self.operations
+        if isinstance(mixer, Hyena):
+            modes = architecture.modes if isinstance(mixer.filter, LongFilter) else 0
+            return HyenaState(
+                self._rows(mixer.history, 3 * architecture.width).zero_(),
+                mixer.input_taps.new_zeros(modes, architecture.width),
+            )
+        positions = torch.arange(length, dtype=torch.float32, device=mixer.frequencies.device)
+        angles = torch.outer(positions / architecture.position_divisor, mixer.frequencies)
+        shape = (operations.parts, architecture.heads, length, architecture.head_width)
+        keys = angles.new_empty(shape, dtype=operations.operand_dtype)
+        return Cache(keys, torch.empty_like(keys), angles.cos(), angles.sin())
+
+    def _rows(self, count: int, width: int) -> Tensor:
+        return self.weights.embedding.new_empty(count, width, dtype=self.operations.product_dtype)
