@@ -1,5 +1,51 @@
-"""The one failure that a job reports in its own words."""
+"""The failures that a job reports in its own words, and how any other is told to the user."""
+
+import re
+
+from workloads.job import Precision
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|_ALLOC_FAILED|can't allocate memory", re.IGNORECASE)
+_GPU_FAULT = re.compile(
+    r"CUDA (\w+ )?error|CUDA driver|\[CUDA\]|CUBLAS_STATUS|CUDNN_STATUS|CUFFT_|NVML|No CUDA GPUs"
+)
 
 
 class JobError(Exception):
     """Another machine would fail the same way. The message names the cause and the fix."""
+
+
+class MachineError(Exception):
+    """This machine, its GPU or its network failed. Another might do better."""
+
+
+class NotFiniteError(JobError):
+    def __init__(self, precision: Precision) -> None:
+        super().__init__(f"The model gave a value that is not finite. {try_instead(precision)}")
+
+
+def try_instead(precision: Precision) -> str:
+    return f"Try --precision {'arc-fp32' if precision == 'precise' else 'precise'}."
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch's allocator has a class for it; cuBLAS, cuFFT and Triton have only their words."""
+    return (
+        isinstance(error, MemoryError)
+        or type(error).__name__ == "OutOfMemoryError"
+        or (isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error))))
+    )
+
+
+def explain(error: Exception) -> JobError | MachineError:
+    """The error in one line, and of the class that says whether to try another machine."""
+    if isinstance(error, JobError | MachineError):
+        kind = JobError if isinstance(error, JobError) else MachineError
+        return kind(str(error))
+    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    if is_out_of_memory(error):
+        return JobError(
+            f"The job ran out of memory. Use a shorter window or a larger GPU. ({cause})"
+        )
+    if isinstance(error, RuntimeError) and _GPU_FAULT.search(str(error)):
+        return MachineError(f"The GPU failed. ({cause})")
+    return JobError(f"The job failed unexpectedly; its log has the traceback. ({cause})")

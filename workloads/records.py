@@ -5,8 +5,10 @@ Every record has `kind` and `time` (the machine's clock), and by kind:
 host     gpu (null on a CPU), gpus, driver, cuda, torch, python
 phase    name: weights, gates, scoring, exons, memory or repeat; it lasts until the next phase
 weights  name, sha256 (null if generated)
-gate     name, passed (null: nothing to check against), summary, and its own measurements
-scores   ids, ref, alt (parallel lists), windows (distinct windows behind them), tokens (computed)
+gate     name, passed (null: nothing to check against), summary, checkpoint, worker (one a GPU),
+         and its own measurements
+scores   ids, ref, alt (parallel lists), windows (distinct windows behind them), tokens (computed);
+         the lists are empty while `references_first` scores the references
 exon     index, probability, embedding (base64 of little-endian float32)
 memory   length, fits, peak_gib (null on a CPU), seconds
 repeat   ids, ref, alt, scored in a fresh process
@@ -19,6 +21,8 @@ import fcntl
 import json
 import time
 import zlib
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +41,26 @@ def append(path: Path, kind: str, **fields: object) -> None:
     with path.open("ab") as records:
         fcntl.flock(records, fcntl.LOCK_EX)
         records.write(line)
+
+
+def read(path: Path, kind: str) -> Iterator[Record]:
+    """The sound records of one kind so far. Work whose record is torn or damaged is done again."""
+    if not path.exists():
+        return
+    marker = b'"kind":"%s"' % kind.encode()
+    with path.open("rb") as lines:
+        for line in lines:
+            if marker in line:
+                with suppress(DamagedRecordError):
+                    yield decode(line)
+
+
+def drop_torn_line(path: Path) -> None:
+    """Remove what a killed writer left unfinished, which would spoil the next record."""
+    with path.open("a+b") as records:
+        fcntl.flock(records, fcntl.LOCK_EX)
+        records.seek(0)
+        records.truncate(sum(len(line) for line in records if line.endswith(b"\n")))
 
 
 def encode(record: Record) -> bytes:

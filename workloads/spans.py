@@ -5,7 +5,7 @@ reached the end of a contig.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,3 +29,12 @@ def read_spans(path: Path) -> Iterator[Span]:
     with path.open() as lines:
         for fields in map(json.loads, lines):
             yield Span(fields["sequence"], [Variant(*variant) for variant in fields["variants"]])
+
+
+def first_variants(spans: Iterable[Span], count: int) -> Iterator[Span]:
+    """The spans, cut off after `count` variants."""
+    for sequence, variants in spans:
+        yield Span(sequence, variants[:count])
+        count -= len(variants)
+        if count <= 0:
+            return

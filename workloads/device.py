@@ -1,0 +1,50 @@
+"""The one GPU that a worker can see, or else the CPU."""
+
+import gc
+import platform
+from typing import Any
+
+import torch
+
+from workloads.errors import JobError, MachineError
+
+
+def open_device(needs_gpu: bool) -> str:
+    if torch.cuda.is_available():
+        torch.zeros(1, device="cuda").item()  # start CUDA while the weights are being checked
+        return "cuda:0"
+    if not needs_gpu:
+        return "cpu"
+    if torch.version.cuda is None:
+        raise JobError(
+            f"This job needs a GPU, but PyTorch {torch.__version__} was built without CUDA. "
+            "Use an image or environment with a CUDA build."
+        )
+    raise MachineError(
+        "This job needs a GPU, but PyTorch finds none. Check that one is attached, and that its "
+        f"driver supports CUDA {torch.version.cuda}."
+    )
+
+
+def describe() -> dict[str, Any]:
+    """Plain strings only: the supervisor, which receives them, has no torch."""
+    gpu = torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
+    return {
+        "gpu": None if gpu is None else str(gpu.name),
+        "uuid": None if gpu is None else f"GPU-{gpu.uuid}",
+        "cuda": torch.version.cuda,
+        "torch": str(torch.__version__),
+        "python": platform.python_version(),
+    }
+
+
+def release_memory() -> None:
+    """Hand back all that nothing refers to, and start a new peak."""
+    if torch.cuda.is_available():
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+
+
+def peak_gib() -> float | None:
+    return torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_available() else None

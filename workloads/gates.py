@@ -1,0 +1,198 @@
+"""The checks that a model must pass on this GPU before any of its results count."""
+
+import json
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean, median
+from typing import NamedTuple
+
+from workloads import records
+from workloads.errors import JobError, NotFiniteError, try_instead
+from workloads.evo2.interface import Model, Site
+from workloads.job import PANEL_FILE, PROMPTS_FILE, SPANS_FILE, Checkpoint, JobSpec, Panel
+from workloads.records import RECORDS_FILE
+from workloads.scoring import require_finite, score_deltas
+from workloads.spans import Span, Variant, first_variants, read_spans
+from workloads.windows import cut_loci, generated_sequence, reverse_complement
+
+ARC_TOLERANCE = 1e-3
+LOSS_TOLERANCE = 5e-4  # from a float32 loss
+FLOAT32_TOLERANCE = 2e-5  # between two float32-grade losses
+DELTA_TOLERANCE, DELTA_WINDOW = 3e-5, 8192  # `fast` from `precise`, at the median
+DELTA_VARIANTS = 5
+
+
+class Verdict(NamedTuple):
+    passed: bool | None
+    summary: str
+    measurements: dict[str, object]
+
+
+@dataclass
+class Gates:
+    """Each gate is a record. The first to fail raises `JobError`."""
+
+    model: Model
+    checkpoint: Checkpoint
+    spec: JobSpec
+    folder: Path
+    on_gpu: bool
+    worker: int = 0
+
+    def check_losses(self) -> None:
+        checkpoint = self.checkpoint
+        our_engine = not self.spec.precision.startswith("arc-")
+        if (published := checkpoint.mean_loss) is not None:
+            tolerance = checkpoint.mean_loss_tolerance if our_engine else ARC_TOLERANCE
+            self._run("arc-test", lambda: self._arc_test(published, tolerance))
+        elif checkpoint.weights.seed is not None and our_engine:
+            self._run("own-float32", self._own_float32)
+        else:
+            self._run("arc-test", self._unverified)
+        if (losses := checkpoint.float32_losses) and our_engine:
+            self._run("float32-losses", lambda: self._published_float32(losses))
+
+    def check_variants(self) -> None:
+        if self._rounds_operands:
+            self._run("fast-against-precise", self._fast_against_precise)
+        if panel := self.spec.panel:
+            self._run("panel", lambda: self._panel(panel))
+
+    def _run(self, name: str, gate: Callable[[], Verdict]) -> None:
+        try:
+            passed, summary, measurements = gate()
+        except NotFiniteError:
+            passed, summary, measurements = False, "the model gave a value that is not finite", {}
+        checkpoint, precision = self.checkpoint.name, self.spec.precision
+        records.append(
+            self.folder / RECORDS_FILE,
+            "gate",
+            name=name,
+            passed=passed,
+            summary=summary,
+            checkpoint=checkpoint,
+            worker=self.worker,
+            **measurements,
+        )
+        print(f"gate {name}, {checkpoint}: {summary}")
+        if passed is False:
+            raise JobError(
+                f"{checkpoint} in {precision} failed the {name} gate: {summary}. "
+                + try_instead(precision)
+            )
+
+    def _arc_test(self, published: float, tolerance: float) -> Verdict:
+        mean = fmean(self._losses)
+        return _within(
+            abs(mean - published),
+            tolerance,
+            f"mean loss {mean:.6f} differs from the published {published:.6f}",
+            losses=self._losses,
+            mean_loss=mean,
+            expected=published,
+        )
+
+    def _unverified(self) -> Verdict:
+        mean = fmean(self._losses)
+        summary = f"unverified: no published loss to set beside the mean loss of {mean:.6f}"
+        return Verdict(None, summary, {"losses": self._losses, "mean_loss": mean})
+
+    def _own_float32(self) -> Verdict:
+        """A prefix and a suffix, as variants go, against one unbroken pass."""
+        precise = self.model.with_precision("precise")
+        expected = [-precise.score_long(prompt) for prompt in self._prompts]
+        require_finite(expected, self.spec.precision)
+        tolerance = LOSS_TOLERANCE if self._rounds_operands else FLOAT32_TOLERANCE
+        return _within(
+            self._distance(expected),
+            tolerance,
+            "losses differ from the model's own float32 pass",
+            losses=self._losses,
+            mean_loss=fmean(self._losses),
+            expected=expected,
+        )
+
+    def _published_float32(self, expected: list[float]) -> Verdict:
+        distance = self._distance(expected)
+        flagged = self.spec.precision == "precise" and distance > FLOAT32_TOLERANCE
+        verdict = _within(
+            distance,
+            LOSS_TOLERANCE,
+            "losses differ from the published float32 ones",
+            losses=self._losses,
+            expected=expected,
+            flagged=flagged,
+        )
+        flag = f", more than the {FLOAT32_TOLERANCE:.0e} expected of precise" if flagged else ""
+        return verdict._replace(summary=verdict.summary + flag)
+
+    def _fast_against_precise(self) -> Verdict:
+        spans = self._few_variants()
+        fast = score_deltas(self.model, spans, self.spec)
+        precise = score_deltas(self.model.with_precision("precise"), spans, self.spec)
+        window = median(  # shorter than the job's on a short contig
+            len(site.prefix) + len(site.suffixes[0])
+            for locus in cut_loci(spans, self.spec.window, "forward")
+            for site, _ in locus
+        )
+        return _within(
+            median(abs(fast[variant] - precise[variant]) for variant in fast),
+            DELTA_TOLERANCE * math.sqrt(DELTA_WINDOW / window),
+            f"the median of {len(fast)} variants differs from precise",
+            variants=len(fast),
+        )
+
+    def _panel(self, panel: Panel) -> Verdict:
+        deltas = score_deltas(self.model, list(read_spans(self.folder / PANEL_FILE)), self.spec)
+        if not deltas or deltas.keys() != set(range(len(panel.deltas))):
+            return Verdict(False, "the panel's variants are not those of its stored scores", {})
+        distances = [abs(deltas[index] - stored) for index, stored in enumerate(panel.deltas)]
+        return _within(
+            max(distances),
+            panel.tolerance,
+            f"the worst of {len(distances)} variants differs from its stored score",
+            variants=len(distances),
+            median_distance=median(distances),
+        )
+
+    @property
+    def _rounds_operands(self) -> bool:
+        return self.spec.precision == "fast" and self.on_gpu
+
+    @cached_property
+    def _prompts(self) -> list[bytes]:
+        path = self.folder / PROMPTS_FILE
+        if self.checkpoint.mean_loss is None and not path.exists():  # then any sequence will do
+            return [generated_sequence(1024)]
+        return [prompt.encode() for prompt in json.loads(path.read_text())]
+
+    @cached_property
+    def _losses(self) -> list[float]:
+        sites = [Site(each[: len(each) // 2], (each[len(each) // 2 :],)) for each in self._prompts]
+        losses = [-score for (score,) in self.model.score(sites)]
+        require_finite(losses, self.spec.precision)
+        return losses
+
+    def _distance(self, expected: list[float]) -> float:
+        return max(abs(ours - theirs) for ours, theirs in zip(self._losses, expected, strict=True))
+
+    def _few_variants(self) -> list[Span]:
+        """The job's first, or generated ones if it has none."""
+        path = self.folder / SPANS_FILE
+        if path.exists() and (spans := list(first_variants(read_spans(path), DELTA_VARIANTS))):
+            return spans
+        sequence = generated_sequence(self.spec.window + DELTA_VARIANTS).decode()
+        offsets = range(self.spec.window // 2, self.spec.window // 2 + DELTA_VARIANTS)
+        snvs = [Variant(at, at, sequence[at], reverse_complement(sequence[at])) for at in offsets]
+        return [Span(sequence, snvs)]
+
+
+def _within(distance: float, tolerance: float, what: str, **measurements: object) -> Verdict:
+    return Verdict(
+        distance <= tolerance,
+        f"{what} by {distance:.1e} (limit {tolerance:.1e})",
+        {"distance": distance, "tolerance": tolerance, **measurements},
+    )

@@ -1,0 +1,171 @@
+"""Takes a job through its stages. It imports no torch, so it outlives whatever a GPU does."""
+
+import traceback
+from contextlib import ExitStack
+from pathlib import Path
+
+from workloads import records
+from workloads.errors import JobError, MachineError, explain
+from workloads.gpus import Sampler, driver_version, visible_gpus
+from workloads.job import Checkpoint, Exons, JobSpec, Workload
+from workloads.records import RECORDS_FILE
+from workloads.supplies import Supplies
+from workloads.worker import Worker, ask
+
+
+def run_job(folder: Path) -> int:
+    """The exit code: 0, or 1 after a `failed` record."""
+    path = folder / RECORDS_FILE
+    try:
+        records.drop_torn_line(path)
+        with ExitStack() as cleanup:
+            Supervisor(folder, cleanup).run()
+    except Exception as error:
+        if not isinstance(error, JobError | MachineError):
+            traceback.print_exc()
+        failure = explain(error)
+        print(f"failed: {failure}")
+        records.append(
+            path, "failed", message=str(failure), retry=isinstance(failure, MachineError)
+        )
+        return 1
+    return 0
+
+
+class Supervisor:
+    def __init__(self, folder: Path, cleanup: ExitStack) -> None:
+        self._folder = folder
+        self._cleanup = cleanup
+        self._spec = JobSpec.read(folder)
+        self._supplies = Supplies(folder)
+        done = {record["workload"] for record in records.read(folder / RECORDS_FILE, "done")}
+        self._wanted = set(self._spec.workloads) - done
+        gpus = visible_gpus()
+        # Arc's code spreads its layers over all that it sees, so each worker is shown one GPU.
+        self._gpus: list[str | None] = [*gpus] if len(gpus) > 1 else [None]
+        self._workers: list[Worker] = []
+        self._loaded: Checkpoint | None = None
+        self._checked: list[Checkpoint] = []
+        self._phase = ""
+
+    def run(self) -> None:
+        self._enter("weights")
+        scoring = "scoring" in self._wanted
+        self._workers = [self._start(index) for index in range(len(self._gpus) if scoring else 1)]
+        self._order_supplies()
+        with Sampler(self._open_devices()) as sampler:
+            self._use(self._spec.checkpoint)
+            self._finish("forward")
+            # Started now, so that it has imported torch by the time it is needed.
+            fresh = self._start(0) if scoring and "repeat" in self._wanted else None
+            if scoring:
+                self._enter("scoring")
+                sampler.restart_utilisation()
+                ask(self._workers, "scoring", len(self._workers))
+            self._record_usage(sampler, scoring)
+            self._finish("scoring")
+
+        self._keep_only(self._workers[0])
+        if "exons" in self._wanted:
+            self._run_exons()
+        if fresh:
+            self._enter("weights")
+            self._keep_only(fresh)
+            ask(self._workers, "open")
+        # The probe is last, as it is meant to exhaust the GPU.
+        last: tuple[Workload, ...] = ("repeat", "memory")
+        for workload in last:
+            if workload in self._wanted:
+                self._use(self._spec.checkpoint)
+                self._enter(workload)
+                ask(self._workers, workload)
+                self._finish(workload)
+
+    def _order_supplies(self) -> None:
+        self._supplies.weights(self._spec.checkpoint.weights)
+        if self._spec.precision.startswith("arc-"):
+            self._supplies.package("vortex")
+        if "exons" in self._wanted:
+            self._supplies.weights(self._exons.checkpoint.weights)
+            self._supplies.weights(self._exons.classifier)
+            if self._exons.classifier.seed is None:
+                self._supplies.package("safetensors")
+
+    def _open_devices(self) -> list[str]:
+        """Record the host, and return the UUIDs of the GPUs in use."""
+        hosts = ask(self._workers, "open")
+        uuids = [uuid for host in hosts if (uuid := host.pop("uuid"))]
+        self._record("host", **hosts[0], gpus=len(uuids), driver=driver_version())
+        if len(products := {host["gpu"] or "CPU" for host in hosts}) > 1:
+            raise JobError(
+                f"This machine mixes {' and '.join(sorted(products))}, whose scores differ. "
+                "Choose GPUs of one product with CUDA_VISIBLE_DEVICES."
+            )
+        return uuids
+
+    def _use(self, checkpoint: Checkpoint) -> None:
+        """Have the workers hold this checkpoint, and take it through the gates the first time."""
+        if checkpoint != self._loaded:
+            self._enter("weights")
+            weights = self._supplies.weights(checkpoint.weights).result()
+            if self._spec.precision.startswith("arc-"):
+                self._supplies.package("vortex").result()
+            ask(self._workers, "load", checkpoint, weights)
+            self._loaded = checkpoint
+        if checkpoint not in self._checked:
+            self._record("weights", name=checkpoint.name, sha256=checkpoint.weights.sha256)
+            self._enter("gates")
+            ask(self._workers, "gates", checkpoint)
+            self._checked.append(checkpoint)
+
+    def _run_exons(self) -> None:
+        exons = self._exons
+        self._use(exons.checkpoint)
+        self._enter("exons")
+        classifier = self._supplies.weights(exons.classifier).result()
+        if exons.classifier.seed is None:
+            self._supplies.package("safetensors").result()
+        self._record("weights", name="exon classifier", sha256=exons.classifier.sha256)
+        ask(self._workers, "exons", exons, classifier)
+        self._finish("exons")
+
+    @property
+    def _exons(self) -> Exons:
+        if self._spec.exons is None:
+            raise JobError("The exons workload needs a model and a classifier in the config.")
+        return self._spec.exons
+
+    def _record_usage(self, sampler: Sampler, scoring: bool) -> None:
+        """Memory up to the end of scoring, and utilisation during it."""
+        usage = {
+            "peak_allocated_gib": max(filter(None, ask(self._workers, "peak_gib")), default=None),
+            "peak_sampled_gib": sampler.peak_gib(),
+            "utilisation": sampler.utilisation() if scoring else None,
+        }
+        self._record("usage", **{name: value for name, value in usage.items() if value is not None})
+
+    def _start(self, index: int) -> Worker:
+        worker = Worker(self._folder, index, self._gpus[index])
+        self._cleanup.callback(worker.stop)
+        return worker
+
+    def _keep_only(self, kept: Worker) -> None:
+        for worker in self._workers:
+            if worker is not kept:
+                worker.stop()
+        if kept not in self._workers:
+            self._loaded = None
+        self._workers = [kept]
+
+    def _enter(self, phase: str) -> None:
+        if phase != self._phase:
+            self._phase = phase
+            print(f"phase: {phase}")
+            self._record("phase", name=phase)
+
+    def _finish(self, workload: Workload) -> None:
+        if workload in self._wanted:
+            self._record("done", workload=workload)
+
+    def _record(self, kind: str, **fields: object) -> None:
+        records.append(self._folder / RECORDS_FILE, kind, **fields)

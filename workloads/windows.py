@@ -1,0 +1,84 @@
+"""Cuts each variant's reference and alternate windows out of its span."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from workloads.errors import JobError
+from workloads.evo2.interface import Site
+from workloads.job import Strand
+from workloads.spans import Span, Variant
+
+# A span's margin beyond half a window is an allele's length and this, so the cap keeps a window
+# independent of how far its span happens to reach.
+LONGEST_SHIFT = 64
+
+_COMPLEMENT = str.maketrans("ACGTRYKMBVDH", "TGCAYRMKVBHD")
+
+
+class Cut(NamedTuple):
+    """A reference window, as the site's first suffix, and the alternates that share it."""
+
+    site: Site
+    ids: list[int]
+
+
+Locus = list[Cut]
+"""Every window of the variants at one offset. Each variant is in one cut for each strand."""
+
+
+def cut_loci(
+    spans: Iterable[Span],
+    window: int,
+    strand: Strand,
+    choose: Callable[[list[Variant]], list[Variant]] = list,
+) -> Iterator[Locus]:
+    """`choose` sees each locus's variants in turn, and returns those that are wanted."""
+    for sequence, variants in spans:
+        reverse = reverse_complement(sequence) if strand == "both" else None
+        for _, together in groupby(variants, key=lambda variant: variant.offset):
+            if chosen := choose(list(together)):
+                locus = _cut(sequence, chosen, window)
+                if reverse:
+                    locus += _cut(reverse, [_mirror(each, reverse) for each in chosen], window)
+                yield locus
+
+
+def reverse_complement(sequence: str) -> str:
+    return sequence.translate(_COMPLEMENT)[::-1]
+
+
+def generated_sequence(length: int, seed: int = 0) -> bytes:
+    return random.Random(seed).randbytes(length).translate(b"ACGT" * 64)
+
+
+def _cut(sequence: str, variants: list[Variant], window: int) -> list[Cut]:
+    half = window // 2
+    sharing: dict[tuple[int, int], dict[int, str]] = {}
+    for variant in variants:
+        after = variant.offset + len(variant.ref)
+        room = min(half, len(sequence) - variant.offset)
+        suffix = (variant.alt + sequence[after : after + half])[:room]
+        sharing.setdefault((variant.offset, len(suffix)), {})[variant.id] = suffix
+
+    cuts = []
+    for (offset, length), alternates in sharing.items():
+        prefix = sequence[max(0, offset - half) : offset]
+        if len(prefix) + length < 2:
+            raise JobError("A variant leaves one base of its contig, too few to score. Remove it.")
+        suffixes = (sequence[offset : offset + length], *alternates.values())
+        cuts.append(Cut(Site(prefix.encode(), tuple(map(str.encode, suffixes))), list(alternates)))
+    return cuts
+
+
+def _mirror(variant: Variant, reverse: str) -> Variant:
+    """The variant as VCF would spell it on the other strand: left-aligned and anchored there."""
+    offset = len(reverse) - variant.offset - len(variant.ref)
+    ref, alt = reverse_complement(variant.ref), reverse_complement(variant.alt)
+    for _ in range(min(offset, LONGEST_SHIFT)):
+        if ref[-1] != alt[-1]:
+            break
+        offset -= 1
+        ref, alt = reverse[offset] + ref[:-1], reverse[offset] + alt[:-1]
+    return Variant(variant.id, offset, ref, alt)
