@@ -1,0 +1,1 @@
+"""Reads variants and references, and writes scored variants."""

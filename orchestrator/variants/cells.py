@@ -1,0 +1,70 @@
+"""Positions, alleles, numbers and variant ids, as people type them."""
+
+from pathlib import Path
+
+import polars as pl
+
+from orchestrator.errors import InputError
+
+VARIANT_COLUMNS = ["chrom", "pos", "ref", "alt"]
+MISSING = ["", ".", "-", "na", "n/a", "#n/a", "nan", "null", "none"]
+
+# chr17:41276135:T>G, 17-41276135-T-G, 17_41276135_T/G, NC_000017.10:g.41276135T>G and the like.
+VARIANT_ID = (
+    r"(?i)^(?P<chrom>[\w.]+)[:_\- ]+(?:g\.)?(?P<pos>\d[\d,]*)[:_\- ]?"
+    r"(?P<ref>[ACGTN]+|-) ?(?:->|[>:_/\- ]) ?(?P<alt>[ACGTN,]+|[-*]|<[\w:]+>)(?:_b3[78])?$"
+)
+_GROUPED = r"^\d{1,3}([,.'\u2019_\s]\d{3})+([.,]0{1,2})?$"
+_SCIENTIFIC = r"^\d[.,](\d+)[eE]\+?(\d+)$"
+
+
+def is_missing(cell: pl.Expr) -> pl.Expr:
+    return cell.is_null() | cell.str.to_lowercase().is_in(MISSING)
+
+
+def as_number(cell: pl.Expr) -> pl.Expr:
+    """Null unless the text has one meaning: `0,25` has, `1,250` has not."""
+    ambiguous = cell.str.contains(r"^[+-]?[1-9]\d{0,2},\d{3}$")
+    plain = cell.str.replace_many([",", "\N{MINUS SIGN}"], [".", "-"])
+    return pl.when(~ambiguous).then(plain.cast(pl.Float64, strict=False)).fill_nan(None)
+
+
+def as_allele(cell: pl.Expr) -> pl.Expr:
+    """Bases in upper case. A breakend names a contig, whose case matters."""
+    return pl.when(cell.str.contains(r"[\[\]]")).then(cell).otherwise(cell.str.to_uppercase())
+
+
+def parse_positions(path: Path, batch: pl.DataFrame) -> pl.DataFrame:
+    """Turns the `pos` column from text into integers, which are null where it was left blank."""
+    text = pl.col("pos")
+    number = batch["pos"].cast(pl.Int64, strict=False)
+    if number.null_count() > batch["pos"].null_count():
+        number = batch.select(_typed_position(text)).to_series()
+        refuse_first(
+            path,
+            batch.filter(number.is_null(), ~is_missing(text)),
+            "pos",
+            "is not a position. Write it as a whole number with every digit, such as 41276135",
+        )
+    return batch.with_columns(pos=number)
+
+
+def refuse_first(path: Path, bad_rows: pl.DataFrame, column: str, problem: str) -> None:
+    if bad_rows.height:
+        line, value = bad_rows["line"][0], bad_rows[column][0]
+        raise InputError(f"{path}, line {line}: {str(value)[:60]!r} {problem}.")
+
+
+def _typed_position(text: pl.Expr) -> pl.Expr:
+    ungrouped = text.str.replace(r"[.,]0{1,2}$", "").str.replace_all(r"\D", "")
+    # A spreadsheet's 4.13E+07 has lost its last digits; 4.1276135E+07 has not.
+    decimals = text.str.extract(_SCIENTIFIC, 1).str.strip_chars_end("0").str.len_bytes()
+    written = text.str.extract(_SCIENTIFIC, 1).str.len_bytes()
+    exponent = text.str.extract(_SCIENTIFIC, 2).cast(pl.Int64, strict=False)
+    return (
+        pl.when(text.str.contains(_GROUPED))
+        .then(ungrouped.cast(pl.Int64, strict=False))
+        .when(exponent.is_between(decimals, written))
+        .then(as_number(text).round().cast(pl.Int64, strict=False))
+        .otherwise(text.str.replace(r"[.,]0+$", "").cast(pl.Int64, strict=False))
+    )

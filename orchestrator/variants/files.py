@@ -1,0 +1,81 @@
+"""Opening the user's files, and replacing them whole or not at all."""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, TextIO, cast
+
+from isal import igzip, isal_zlib
+
+from orchestrator.errors import InputError
+
+GZIP_MAGIC = b"\x1f\x8b"
+BLOCK_BYTES = 8 << 20
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[BinaryIO]:
+    """The contents of a plain, gzip or bgzip file, whatever its name."""
+    if not path.is_file():
+        problem = "is not a regular file" if path.exists() else "does not exist"
+        raise InputError(f"{path} {problem}. Give the path of a saved file.")
+    try:
+        stream = path.open("rb")
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    with stream:
+        try:
+            compressed = stream.peek().startswith(GZIP_MAGIC)
+            yield cast(BinaryIO, igzip.open(stream) if compressed else stream)  # type: ignore[no-untyped-call]
+        except (EOFError, igzip.BadGzipFile, isal_zlib.error) as error:
+            raise damaged(path, error) from error
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    with open_bytes(path) as stream, io.TextIOWrapper(stream, encoding="utf-8-sig") as text:
+        try:
+            yield text
+        except UnicodeDecodeError as error:
+            raise InputError(
+                f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8', or .xlsx)."
+            ) from error
+
+
+def starts_with(path: Path, *magic: bytes) -> bool:
+    with open_bytes(path) as stream:
+        return stream.read(max(map(len, magic))).startswith(magic)
+
+
+def damaged(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is damaged or cut short ({error}). Copy or export it again.")
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A private scratch file that becomes `path` only if the block finishes."""
+    scratch = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        scratch.touch(mode=0o600)
+        yield scratch
+        with scratch.open("rb") as written:
+            os.fsync(written.fileno())
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[BinaryIO]:
+    """Replaces `path`, in bgzip if its name says so, which both gzip and tabix read."""
+    with replacing(path) as scratch:
+        if path.suffix.lower() in (".gz", ".bgz"):
+            from pysam.libcbgzf import BGZFile  # slow to import, and reading a table needs none
+
+            with BGZFile(str(scratch.absolute()), "wb", None) as compressed:
+                yield cast(BinaryIO, compressed)
+        else:
+            with scratch.open("wb") as plain:
+                yield plain

@@ -1,0 +1,137 @@
+"""A CSV, TSV or workbook as blocks of rows: `line`, and `cells`, a list of text."""
+
+import csv
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+import polars as pl
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+from orchestrator.errors import InputError
+from orchestrator.variants.files import BLOCK_BYTES, open_bytes, open_text, starts_with
+from orchestrator.variants.headers import Layout, Rows, inferred_layout, named_layout, no_layout
+
+HEADER_SEARCH_ROWS = 200
+_SEPARATORS = "\t,;| "
+_JOINER = "\x1f"  # polars splits text far faster than it converts Python lists
+
+
+class Grid(NamedTuple):
+    layout: Layout
+    blocks: Iterator[pl.DataFrame]
+
+
+def is_workbook(path: Path) -> bool:
+    return starts_with(path, b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def read_grid(path: Path) -> Grid:
+    return _workbook_grid(path) if is_workbook(path) else _text_grid(path)
+
+
+def _text_grid(path: Path) -> Grid:
+    with open_text(path) as text:
+        head = text.readlines(BLOCK_BYTES // 8)[:HEADER_SEARCH_ROWS]
+    if not "".join(head).strip():
+        raise InputError(f"{path} is empty.")
+    readings: dict[str, Rows] = {}
+    for find in (named_layout, inferred_layout):
+        for separator in _SEPARATORS:
+            if separator not in readings:
+                readings[separator] = _head_rows(head, separator)
+            if layout := find(path, readings[separator]):
+                return Grid(layout, _text_blocks(path, separator, layout.first_row))
+    raise no_layout(path, chain(*readings.values()))
+
+
+def _head_rows(lines: list[str], separator: str) -> Rows:
+    rows: list[list[str]] = []
+    try:
+        for row in csv.reader(lines, delimiter=separator, skipinitialspace=True):
+            rows.append([cell.strip() for cell in row])
+    except csv.Error:
+        pass  # A cell too long for this separator to be right; the rows before it still count.
+    return rows
+
+
+def _text_blocks(path: Path, separator: str, first_row: int) -> Iterator[pl.DataFrame]:
+    with open_text(path) as text:
+        above = csv.reader(text, delimiter=separator, skipinitialspace=True)
+        for _ in islice(above, first_row):
+            pass
+        done = above.line_num
+        while lines := text.readlines(BLOCK_BYTES):
+            block = pl.Series(lines)
+            if separator == " " or block.str.contains('"', literal=True).any():
+                ends, rows = _unquote(path, lines, text, separator, done)
+                yield _block(ends, pl.Series(rows), _JOINER)
+                done = ends[-1]
+            else:
+                yield _block(range(done + 1, done + 1 + len(lines)), block, separator)
+                done += len(lines)
+
+
+def _unquote(
+    path: Path, lines: list[str], rest: TextIO, separator: str, done: int
+) -> tuple[list[int], list[str]]:
+    """Each row's last line and cells. A quoted cell may run on past `lines` into `rest`."""
+    reader = csv.reader(chain(lines, rest), delimiter=separator, skipinitialspace=True, strict=True)
+    ends, rows = [done], []
+    try:
+        while reader.line_num < len(lines):
+            rows.append(_JOINER.join(next(reader)))
+            ends.append(done + reader.line_num)
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {ends[-1] + 1}: a cell that opens with a quotation mark does not "
+            f"close with one ({error}). Close or remove the quotation marks."
+        ) from error
+    return ends[1:], rows
+
+
+def _workbook_grid(path: Path) -> Grid:
+    try:
+        with open_bytes(path) as stream:
+            workbook = CalamineWorkbook.from_filelike(stream)
+        sheets = {
+            sheet.name: workbook.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
+            for sheet in workbook.sheets_metadata
+            if sheet.visible == SheetVisibleEnum.Visible
+        }
+    except CalamineError as error:
+        raise InputError(
+            f"Cannot open {path} as a workbook ({error}). Unzip it if it is an archive, or save "
+            "it again as .xlsx without a password."
+        ) from error
+    heads = {
+        name: [[_cell_text(cell).strip() for cell in row] for row in rows[:HEADER_SEARCH_ROWS]]
+        for name, rows in sheets.items()
+    }
+    layouts = {
+        name: layout
+        for name, head in heads.items()
+        if (layout := named_layout(path, head) or inferred_layout(path, head))
+    }
+    if not layouts:
+        raise no_layout(path, chain(*heads.values()))
+    if len(layouts) > 1:
+        raise InputError(
+            f"{path} has variants on several sheets ({', '.join(map(repr, layouts))}). "
+            "Hide the others, or save each sheet as its own file."
+        )
+    [(name, layout)] = layouts.items()
+    rows = [_JOINER.join(map(_cell_text, row)) for row in sheets[name][layout.first_row :]]
+    lines = range(layout.first_row + 1, len(sheets[name]) + 1)
+    return Grid(layout, iter([_block(lines, pl.Series(rows, dtype=pl.String), _JOINER)]))
+
+
+def _cell_text(cell: object) -> str:
+    return repr(cell).removesuffix(".0") if isinstance(cell, float) else str(cell)
+
+
+def _block(lines: Sequence[int], rows: pl.Series, separator: str) -> pl.DataFrame:
+    return pl.DataFrame(
+        {"line": pl.Series(lines, dtype=pl.Int64), "cells": rows.str.split(separator)}
+    )

@@ -1,0 +1,107 @@
+"""Finds a table's header row, and the columns that hold the variant."""
+
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from orchestrator.errors import InputError
+from orchestrator.variants.cells import VARIANT_COLUMNS, VARIANT_ID
+
+# Best first, spelled as `_plain` leaves them.
+_NAMES = {
+    "chrom": "chrom chromosome chr contig seqnames chromosomename chrname",
+    "pos": "positionvcf pos position genomicposition start startposition startpos bp coordinate",
+    "ref": "referenceallelevcf ref reference refallele referenceallele refbase referencebase",
+    "alt": "alternateallelevcf alt alternate alternative altallele alternateallele "
+    "alternativeallele altbase alternatebase tumorseqallele2 variantallele obs",
+}
+_ID_NAMES = {"id", "variant", "variantid", "varid", "snp", "uploadedvariation", "hgvsg"}
+_BARE_VARIANT = re.compile(r"(?i)[\w.]+\t\d+\t([ACGTN]+|-)\t([ACGTN]+|-)")
+_VARIANT_ID = re.compile(VARIANT_ID)
+
+Rows = Sequence[Sequence[str]]
+
+
+class Layout(NamedTuple):
+    first_row: int  # of data, from 0
+    header: Sequence[str]
+    columns: dict[str, int]  # chrom, pos, ref and alt; or id
+
+
+def named_layout(path: Path, rows: Rows) -> Layout | None:
+    for number, row in enumerate(rows):
+        matches = _matches(row)
+        if len(matches) < len(VARIANT_COLUMNS):
+            continue
+        for role, (first, *rivals) in matches.items():
+            if rivals:
+                raise InputError(
+                    f"{path}: both {row[first]!r} and {row[rivals[0]]!r} could be the {role} "
+                    "column. Rename or remove the one that does not go with your reference."
+                )
+        return Layout(number + 1, row, {role: found[0] for role, found in matches.items()})
+    return None
+
+
+def inferred_layout(path: Path, rows: Rows) -> Layout | None:
+    """A column of ids under any header or none, or four bare columns."""
+    filled = [number for number, row in enumerate(rows) if any(row)]
+    for place, number in enumerate(filled):
+        row, above = rows[number], filled[:place]
+        ids = [index for index, cell in enumerate(row) if _VARIANT_ID.match(cell[:1000])]
+        if len({row[index] for index in ids}) > 1 and not _same_position(row, ids):
+            raise InputError(
+                f"{path}: both {row[ids[0]]!r} and {row[ids[1]]!r} could be the variant of line "
+                f"{number + 1}. Remove the column that does not go with your reference."
+            )
+        if ids and not above:
+            return Layout(number, [""] * ids[0] + ["id"], {"id": ids[0]})
+        if ids:
+            named = [n for n in above if _ID_NAMES & set(map(_plain, rows[n][ids[0] :][:1]))]
+            header = (named or above)[-1]
+            return Layout(header + 1, rows[header], {"id": ids[0]})
+        if not above and _BARE_VARIANT.fullmatch("\t".join(row[:4])):
+            return Layout(number, VARIANT_COLUMNS, {n: i for i, n in enumerate(VARIANT_COLUMNS)})
+    return None
+
+
+def no_layout(path: Path, rows: Iterable[Sequence[str]]) -> InputError:
+    nearest = max(map(_matches, rows), key=len, default={})
+    lacking = " or ".join(role for role in VARIANT_COLUMNS if role not in nearest)
+    return InputError(
+        f"{path} has no {lacking} column. A table needs a header row with chrom, pos, ref and "
+        "alt, or a column of ids like chr17:41276135:T>G."
+    )
+
+
+def distinct_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
+    """The names, with `_2`, `_3` and so on added to any that is already in use."""
+    used, result = set(taken), []
+    for name in names:
+        candidate, copy = name, 1
+        while candidate in used:
+            copy += 1
+            candidate = f"{name}_{copy}"
+        used.add(candidate)
+        result.append(candidate)
+    return result
+
+
+def _same_position(row: Sequence[str], ids: list[int]) -> bool:
+    return len({match["pos"] for i in ids if (match := _VARIANT_ID.match(row[i]))}) == 1
+
+
+def _matches(row: Sequence[str]) -> dict[str, list[int]]:
+    """For each role, the columns that bear its best name."""
+    plain = [_plain(cell) for cell in row]
+    best = {role: [n for n in names.split() if n in plain] for role, names in _NAMES.items()}
+    return {
+        role: [index for index, name in enumerate(plain) if name == names[0]]
+        for role, names in best.items()
+        if names
+    }
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"\(.*?\)|hg\d\d|grch\d\d|b3[78]|[\W_]", "", name[:100].lower())

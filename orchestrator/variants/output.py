@@ -1,0 +1,147 @@
+"""What a run gives back: its own `scores.tsv`, the user's `-o`, and spans for a reference panel."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import polars as pl
+
+from orchestrator.errors import InputError, StudyError
+from orchestrator.variants import shards, store
+from orchestrator.variants.headers import distinct_names
+from orchestrator.variants.scored import DEFAULT_MARGIN, check_threshold, scored_rows
+from orchestrator.variants.sources import open_source
+from orchestrator.variants.table_output import with_other_columns, write_table
+from orchestrator.variants.vcf import Vcf, is_bcf, is_vcf
+from orchestrator.variants.vcf_output import complete_header, write_vcf
+from workloads.spans import Span, read_spans
+
+__all__ = [
+    "DEFAULT_MARGIN",
+    "check_output",
+    "check_threshold",
+    "panel_spans",
+    "score_table",
+    "write_output",
+    "write_scores",
+]
+
+_VCF_NAME = re.compile(r"(?i)\.(vcf|vcf\.b?gz|bcf)$")
+_TABLE_NAME = re.compile(r"(?i)\.(tsv|csv|txt|tab)(\.b?gz)?$")
+_SLICE_ROWS = 250_000
+
+
+def score_table(
+    folder: Path,
+    scores: pl.DataFrame,
+    threshold: float | None = None,
+    *,
+    margin: float = DEFAULT_MARGIN,
+) -> pl.DataFrame:
+    """Every input row, in order. `scores` has `id`, `ref_score`, `alt_score`, maybe with gaps."""
+    return scored_rows(folder, scores, threshold, margin).drop("file")
+
+
+def write_scores(
+    folder: Path,
+    scores: pl.DataFrame,
+    path: Path,
+    threshold: float | None = None,
+    *,
+    margin: float = DEFAULT_MARGIN,
+) -> None:
+    write_table(
+        path, score_table(folder, scores, threshold, margin=margin).iter_slices(_SLICE_ROWS)
+    )
+
+
+def check_output(files: Sequence[Path], output: Path) -> None:
+    """Refuses now what `write_output` could not write later."""
+    home = output if _is_folder(output) and output.exists() else output.parent
+    if not home.is_dir() or not os.access(home, os.W_OK | os.X_OK):
+        raise InputError(f"Cannot write {output}: {home} is not a folder that you can write to.")
+    for target, members in _targets(files, output).items():
+        inputs = [files[number] for number in members]
+        if target.exists() and any(file.exists() and target.samefile(file) for file in files):
+            raise InputError(f"{target} is one of the inputs. Give the output another name.")
+        if target.exists() and not target.is_file():
+            raise InputError(f"{target} is not a regular file. Give the output another name.")
+        if not _VCF_NAME.search(target.name):
+            if not _TABLE_NAME.search(target.name):
+                raise InputError(
+                    f"Cannot tell a format from the name {target}. End it in .tsv, .csv, .vcf, "
+                    ".vcf.gz or .bcf, or name a folder."
+                )
+        elif len(inputs) > 1:
+            raise InputError("Several inputs cannot share one VCF. Name a folder or a .tsv file.")
+        elif not is_vcf(inputs[0]):
+            raise InputError(f"{inputs[0]} is a table, so the output must be .tsv or .csv.")
+        elif target.suffix.lower() == ".bcf" and not is_bcf(inputs[0]):
+            complete_header(inputs[0])
+
+
+def write_output(
+    files: Sequence[Path],
+    folder: Path,
+    scores: pl.DataFrame,
+    output: Path,
+    threshold: float | None = None,
+    *,
+    margin: float = DEFAULT_MARGIN,
+) -> None:
+    """Reads `files`, as given to `prepare`, once more for the columns that the run never kept."""
+    manifest = store.load_manifest(folder)
+    lacking = manifest.prepared.variants - scores.drop_nulls()["id"].n_unique()
+    if lacking:
+        raise StudyError(f"{output} was not written: {lacking:,} variants have no score yet.")
+    rows = scored_rows(folder, scores, threshold, margin)
+    starts = rows["file"].search_sorted(pl.Series(range(len(files) + 1), dtype=pl.UInt32))
+    rows = rows.drop("file")
+    if _is_folder(output):
+        output.mkdir(mode=0o700, exist_ok=True)
+    for target, members in _targets(files, output).items():
+        inputs = [(open_source(files[n]), rows[starts[n] : starts[n + 1]]) for n in members]
+        source, scored = inputs[0]
+        if isinstance(source, Vcf) and _VCF_NAME.search(target.name):
+            write_vcf(target, source, scored, manifest.every, threshold, margin)
+        else:
+            write_table(target, with_other_columns(inputs, manifest.every))
+
+
+def panel_spans(folder: Path, ids: Sequence[int]) -> list[Span]:
+    """The least reference that scores these variants, in genome order. `ids[n]` becomes id n."""
+    manifest = store.load_manifest(folder)
+    new_ids = {old: new for new, old in enumerate(ids)}
+    if len(new_ids) < len(ids) or not all(0 <= old < manifest.prepared.variants for old in ids):
+        raise ValueError("A panel's ids must be distinct ids of the run")
+    panel: list[Span] = []
+    for shard in manifest.prepared.shards:
+        if not any(0 <= old - shard.first_id < shard.variants for old in ids):
+            continue
+        for span in read_spans(folder / shard.file):
+            kept = [
+                each._replace(id=new_ids[each.id]) for each in span.variants if each.id in new_ids
+            ]
+            panel += shards.cut_spans(span.sequence, kept, shards.margin(manifest.window))
+    return panel
+
+
+def _is_folder(output: Path) -> bool:
+    return output.is_dir() or not (output.suffix or output.exists())
+
+
+def _targets(files: Sequence[Path], output: Path) -> dict[Path, list[int]]:
+    """Each file to write, with the indices of the inputs that go into it."""
+    if not _is_folder(output):
+        return {output: list(range(len(files)))}
+    stems = distinct_names((Path(re.sub(r"\.b?gz$", "", file.name)).stem for file in files), [])
+    return {
+        output / f"{stem}.scored{_suffix(file)}": [number]
+        for number, (stem, file) in enumerate(zip(stems, files, strict=True))
+    }
+
+
+def _suffix(file: Path) -> str:
+    named = _VCF_NAME.search(file.name)
+    return (named[0] if named else ".vcf") if is_vcf(file) else ".tsv"

@@ -1,0 +1,148 @@
+"""Writes the spans that go to the machines, and splits them into shards of equal work."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+
+from orchestrator.variants.prepared import Shard
+from workloads.spans import Span, Variant
+
+SPAN_BASES = 1_000_000
+_SLACK = 128  # beyond half a window: room for a deletion, and for the other strand
+
+Integers = NDArray[np.int64]
+
+
+class _Written(NamedTuple):
+    first_id: int
+    end_id: int
+    bases: int
+
+
+def margin(window: int) -> int:
+    return window // 2 + _SLACK
+
+
+def cut_spans(sequence: str | bytearray, variants: list[Variant], margin: int) -> Iterator[Span]:
+    """The stretches of `sequence` within `margin` of the variants, which are sorted by offset."""
+    if not variants:
+        return
+    offsets = np.array([variant.offset for variant in variants])
+    ends = np.maximum.accumulate(offsets + [len(variant.ref) for variant in variants]) + margin
+    apart = offsets[1:] - margin > ends[:-1]
+    too_long = np.diff((offsets - offsets[0]) // SPAN_BASES) > 0
+    breaks = (np.flatnonzero(apart | too_long) + 1).tolist()
+    for first, last in pairwise([0, *breaks, len(variants)]):
+        start = max(variants[first].offset - margin, 0)
+        bases = sequence[start : ends[last - 1]]
+        yield Span(
+            bases if isinstance(bases, str) else bases.decode(),
+            [
+                Variant(id, offset - start, ref, alt)
+                for id, offset, ref, alt in variants[first:last]
+            ],
+        )
+
+
+class ShardWriter:
+    """Takes variants in genome order. The shards can be balanced only after the last."""
+
+    def __init__(self, folder: Path, window: int) -> None:
+        self.variants = 0
+        self._folder, self._margin = folder, margin(window)
+        self._unsplit = folder / "spans.unsplit"
+        self._unsplit.write_bytes(b"")
+        self._written: list[_Written] = []
+        self._site_sizes: list[Integers] = []
+
+    def add(self, sequence: bytearray, variants: pl.DataFrame) -> None:
+        """`variants` has `offset`, `ref` and `alt`, sorted. They get the next ids."""
+        numbered = variants.select("offset", "ref", "alt").with_row_index("id", self.variants)
+        self.variants += variants.height
+        self._site_sizes.append(variants["offset"].unique_counts().cast(pl.Int64).to_numpy())
+        with self._unsplit.open("a") as lines:
+            for span in cut_spans(
+                sequence, list(map(Variant._make, numbered.iter_rows())), self._margin
+            ):
+                lines.write(span.to_line())
+                self._written.append(_describe(span))
+
+    def finish(self, most_shards: int) -> list[Shard]:
+        sizes = np.concatenate(self._site_sizes)
+        site_cuts = _balanced_cuts(sizes, most_shards)
+        id_cuts = np.concatenate([[0], sizes.cumsum()])[site_cuts].tolist()
+        names = [f"spans-{number:04}.jsonl" for number in range(len(id_cuts) - 1)]
+        if len(names) == 1:
+            self._unsplit.replace(self._folder / names[0])
+            bases = [sum(span.bases for span in self._written)]
+        else:
+            bases = self._split(names, id_cuts)
+        return [
+            Shard(
+                file=name,
+                first_id=id_cuts[number],
+                variants=id_cuts[number + 1] - id_cuts[number],
+                sites=site_cuts[number + 1] - site_cuts[number],
+                bases=bases[number],
+            )
+            for number, name in enumerate(names)
+        ]
+
+    def discard_scratch(self) -> None:
+        self._unsplit.unlink(missing_ok=True)
+
+    def _split(self, names: list[str], id_cuts: list[int]) -> list[int]:
+        bases = [0] * len(names)
+        with self._unsplit.open("rb", buffering=4 * SPAN_BASES) as unsplit:
+            lines = self._lines_between(zip(self._written, unsplit, strict=True), id_cuts)
+            for number, name in enumerate(names):
+                with (self._folder / name).open("wb") as shard:
+                    for span, line in lines:
+                        shard.write(line)
+                        bases[number] += span.bases
+                        if span.end_id == id_cuts[number + 1]:
+                            break
+        return bases
+
+    def _lines_between(
+        self, lines: Iterator[tuple[_Written, bytes]], id_cuts: list[int]
+    ) -> Iterator[tuple[_Written, bytes]]:
+        """The same lines, but with those that straddle a cut divided there."""
+        for span, line in lines:
+            inner = id_cuts[
+                bisect_left(id_cuts, span.first_id + 1) : bisect_left(id_cuts, span.end_id)
+            ]
+            if not inner:
+                yield span, line
+                continue
+            fields = json.loads(line)
+            for first, end in pairwise([span.first_id, *inner, span.end_id]):
+                kept = fields["variants"][first - span.first_id : end - span.first_id]
+                for part in cut_spans(
+                    fields["sequence"], list(map(Variant._make, kept)), self._margin
+                ):
+                    yield _describe(part), part.to_line().encode()
+
+
+def _describe(span: Span) -> _Written:
+    return _Written(span.variants[0].id, span.variants[-1].id + 1, len(span.sequence))
+
+
+def _balanced_cuts(site_sizes: Integers, most_shards: int) -> list[int]:
+    """The index of each shard's first site, then the number of sites."""
+    shards = min(most_shards, len(site_sizes))
+    # In half windows: a site's shared prefix, then a suffix for the reference and each alternate.
+    work = 2 + site_sizes
+    middles = work.cumsum() - work / 2
+    cuts = [0]
+    for number in range(1, shards):
+        ideal = int(np.searchsorted(middles, work.sum() * number / shards))
+        cuts.append(min(max(ideal, cuts[-1] + 1), len(site_sizes) - (shards - number)))
+    return [*cuts, len(site_sizes)]

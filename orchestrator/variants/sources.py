@@ -1,0 +1,60 @@
+"""Any file of variants, as batches with one row for each alternate allele."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from orchestrator.errors import InputError
+from orchestrator.variants.files import open_bytes
+from orchestrator.variants.grids import is_workbook
+from orchestrator.variants.tables import Table
+from orchestrator.variants.vcf import Vcf, is_bcf, is_vcf
+
+MOST_ROWS = 20_000_000
+LONGEST_LINE = 32 << 20
+
+Source = Table | Vcf
+
+
+def open_source(path: Path) -> Source:
+    return Vcf(path) if is_vcf(path) else Table(path)
+
+
+def allele_batches(source: Source, every: int) -> Iterator[pl.DataFrame]:
+    """Each `every`th record, split. `allele` is the index of a row's alternate in its record."""
+    alts = pl.col("alt").fill_null("").str.split(",")
+    done = 0
+    for records in source.batches():
+        kept = records.gather_every(every, -done % every)
+        done += records.height
+        if kept.height:
+            split = kept.with_columns(alt=alts, allele=pl.int_ranges(alts.list.len()))
+            alt = pl.col("alt").str.strip_chars()
+            yield split.explode("alt", "allele").with_columns(pl.when(alt != "").then(alt))
+
+
+def check_size(files: Sequence[Path]) -> None:
+    """Counting lines is quick, so an input past the limits is refused before any is parsed."""
+    lines = 0
+    for path in files:
+        if is_workbook(path) or is_bcf(path):
+            continue
+        with open_bytes(path) as stream:
+            while block := stream.read(LONGEST_LINE):
+                ends = block.count(b"\n") or block.count(b"\r")
+                if not ends and len(block) == LONGEST_LINE:
+                    raise InputError(
+                        f"{path} has a line over {LONGEST_LINE >> 20} MB long. "
+                        "Is it a VCF or a table of variants?"
+                    )
+                lines += ends
+                check_row_count(path, lines)
+
+
+def check_row_count(path: Path, rows: int) -> None:
+    if rows > MOST_ROWS:
+        raise InputError(
+            f"{path} takes the input past the limit of {MOST_ROWS:,} rows. Split it into several "
+            "runs, or drop gVCF blocks first (bcftools view --min-ac 1)."
+        )

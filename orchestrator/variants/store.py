@@ -1,0 +1,47 @@
+"""What a run keeps of its variants, so that it can be resumed and reported without its inputs."""
+
+from pathlib import Path
+
+import polars as pl
+from pydantic import BaseModel, ValidationError
+
+from orchestrator.errors import InputError
+from orchestrator.variants.files import replacing
+from orchestrator.variants.prepared import Prepared
+
+VERSION = 1
+_MANIFEST_FILE = "variants.json"
+_ROWS_FILE = "rows.parquet"
+
+
+class Manifest(BaseModel):
+    version: int = VERSION
+    window: int
+    every: int
+    prepared: Prepared
+
+
+def save(folder: Path, manifest: Manifest, rows: pl.DataFrame) -> None:
+    """The manifest goes last: a folder that has one is complete."""
+    rows.write_parquet(folder / _ROWS_FILE)
+    with replacing(folder / _MANIFEST_FILE) as scratch:
+        scratch.write_text(manifest.model_dump_json(indent=1))
+
+
+def load_manifest(folder: Path) -> Manifest:
+    try:
+        manifest = Manifest.model_validate_json((folder / _MANIFEST_FILE).read_bytes())
+    except (OSError, ValidationError) as error:
+        raise InputError(f"{folder} holds no prepared variants that can be read.") from error
+    if manifest.version != VERSION:
+        raise InputError(
+            f"{folder} is in format {manifest.version}, and this version of study reads format "
+            f"{VERSION}. Use the version that made the run."
+        )
+    return manifest
+
+
+def load_rows(folder: Path) -> pl.LazyFrame:
+    """`file`, `chrom`, `pos`, `ref`, `alt`, `id`, `skip`, and a column for each flag."""
+    load_manifest(folder)
+    return pl.scan_parquet(folder / _ROWS_FILE, glob=False)

@@ -1,0 +1,59 @@
+"""Scored variants as TSV or CSV that a spreadsheet can open safely."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import polars as pl
+
+from orchestrator.variants.files import writing
+from orchestrator.variants.headers import distinct_names
+from orchestrator.variants.notes import CAVEAT
+from orchestrator.variants.scored import reread
+from orchestrator.variants.sources import Source
+
+_FORMULA = r"^\s*[=+\-@]"
+_HARMLESS = r"^[+-]([\d.,]*\d([eE][+-]?\d+)?%?)?$"  # a number, or a sign alone
+
+
+def as_text(cell: pl.Expr) -> pl.Expr:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
+    runs = cell.str.contains(_FORMULA) & ~cell.str.contains(_HARMLESS)
+    return pl.when(runs).then("'" + cell).otherwise(cell)
+
+
+def write_table(path: Path, batches: Iterable[pl.DataFrame]) -> None:
+    separator = "," if path.name.lower().endswith((".csv", ".csv.gz")) else "\t"
+    with writing(path) as output:
+        for number, batch in enumerate(batches):
+            text = io.BytesIO()
+            if number == 0:
+                header = pl.DataFrame([batch.columns], orient="row")
+                _guarded(header).write_csv(text, separator=separator, include_header=False)
+            _guarded(batch).write_csv(text, separator=separator, include_header=False)
+            output.write(text.getvalue())
+
+
+def with_other_columns(
+    inputs: Sequence[tuple[Source, pl.DataFrame]], every: int
+) -> Iterator[pl.DataFrame]:
+    """Each source's scored rows, then the caveat, the file if there are several, and the rest."""
+    labels = ["caveat", "file"] if len(inputs) > 1 else ["caveat"]
+    theirs = list(dict.fromkeys(name for source, _ in inputs for name in source.others))
+    names = distinct_names(theirs, [*inputs[0][1].columns, *labels])
+    if all(rows.is_empty() for _, rows in inputs):
+        yield inputs[0][1]
+    for source, rows in inputs:
+        values = {"caveat": CAVEAT, "file": str(source.path)}
+        constants = {label: pl.lit(values[label]) for label in labels}
+        others = [
+            source.others.get(header, pl.lit(None, pl.String)).alias(name)
+            for header, name in zip(theirs, names, strict=True)
+        ]
+        for batch, scored in reread(source, rows, every):
+            cells = batch.select(pl.col("alt"), *others).get_columns()[1:]
+            yield scored.with_columns(**constants).hstack(cells)
+
+
+def _guarded(table: pl.DataFrame) -> pl.DataFrame:
+    return table.with_columns(as_text(pl.col(pl.String)).name.keep())

@@ -1,0 +1,130 @@
+"""Variant tables as people save them: CSV, TSV or Excel."""
+
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+
+import polars as pl
+
+from orchestrator.errors import InputError
+from orchestrator.variants.cells import (
+    VARIANT_COLUMNS,
+    VARIANT_ID,
+    as_allele,
+    is_missing,
+    parse_positions,
+    refuse_first,
+)
+from orchestrator.variants.grids import read_grid
+from orchestrator.variants.headers import distinct_names
+
+
+def read_table(path: Path) -> pl.DataFrame:
+    """`chrom`, `pos`, `ref` and `alt`, then the other columns as text. Empty cells are null."""
+    table = Table(path)
+    rows = pl.concat(table.batches()).drop_nulls(VARIANT_COLUMNS)
+    return rows.select(*VARIANT_COLUMNS, *(cell.alias(name) for name, cell in table.others.items()))
+
+
+class Table:
+    """Read once, in batches of `line`, `chrom`, `pos`, `ref`, `alt` and what `others` needs."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.contig_lengths: dict[str, int] = {}
+        self.failed_filter = pl.lit(False)
+        layout, blocks = read_grid(path)
+        first = next(blocks, None)
+        if first is None or first.is_empty():
+            raise InputError(f"{path} has a header but no variants.")
+        self._blocks = chain([first], blocks)
+        self._roles = layout.columns
+        self._header = dict(enumerate(layout.header))
+        if "id" in self._roles and len(layout.header) == self._roles["id"] + 1:
+            # Ids with no header row, or with only their own column named.
+            self._width = max(len(layout.header), _widest(first))
+        else:
+            self._width = len(layout.header)
+        self._kept = [
+            index
+            for index in range(self._width)
+            if self._header.get(index) or first.select(_cell(index).is_not_null().any()).item()
+        ]
+        variant = {self._roles.get(role) for role in VARIANT_COLUMNS}
+        others = [index for index in self._kept if index not in variant]
+        names = (self._header.get(index) or f"column_{index + 1}" for index in others)
+        self.others = dict(
+            zip(distinct_names(names, VARIANT_COLUMNS), map(_column, others), strict=True)
+        )
+
+    def fields(self, batch: pl.DataFrame) -> dict[str, pl.Expr]:
+        """What `--where` may name, each as a list of values."""
+        own = {self._header[i]: pl.col(role) for role, i in self._roles.items() if role != "id"}
+        cells = own | self.others | {name: pl.col(name) for name in VARIANT_COLUMNS}
+        return {name: pl.concat_list(cell.cast(pl.String)) for name, cell in cells.items()}
+
+    def batches(self) -> Iterator[pl.DataFrame]:
+        for block in self._blocks:
+            self._refuse_stray_cells(block)
+            batch = block.select("line", *(_cell(index).alias(str(index)) for index in self._kept))
+            batch = batch.with_columns(self._variant()).filter(self._is_data())
+            if "id" in self._roles:
+                index = self._roles["id"]
+                refuse_first(
+                    self.path,
+                    batch.filter(pl.col("pos").is_null(), ~is_missing(_column(index))),
+                    str(index),
+                    "is not a variant id. Write it like chr17:41276135:T>G",
+                )
+            batch = batch.with_columns(
+                as_allele(pl.col("ref", "alt")), pl.col("chrom").str.strip_suffix(".0")
+            )
+            yield parse_positions(self.path, batch)
+
+    def _variant(self) -> list[pl.Expr]:
+        if "id" in self._roles:
+            return [_column(self._roles["id"]).str.extract_groups(VARIANT_ID).struct.unnest()]
+        return [_column(index).alias(role) for role, index in self._roles.items()]
+
+    def _is_data(self) -> pl.Expr:
+        """False for blank rows, comments, footnotes and the header repeated."""
+        first, *rest = map(_column, self._kept)
+        no_variant = pl.col("pos").is_null()
+        blank = pl.all_horizontal(cell.is_null() for cell in rest or [first]) & no_variant
+        comment = first.str.starts_with("#") & (
+            pl.lit(self._kept[0] == self._roles.get("chrom"))
+            | no_variant
+            | ~pl.col("pos").str.contains(r"^\d")
+        )
+        repeated = pl.all_horizontal(_column(i) == self._header[i] for i in self._roles.values())
+        return ~(blank | comment.fill_null(False) | repeated.fill_null(False))
+
+    def _refuse_stray_cells(self, block: pl.DataFrame) -> None:
+        cells = pl.col("cells")
+        unnamed = [_cell(i).is_not_null() for i in range(self._width) if i not in self._kept]
+        if _widest(block) > self._width:
+            unnamed.append(cells.list.slice(self._width).list.join("").str.strip_chars() != "")
+        if unnamed:
+            stray = block.filter(
+                pl.any_horizontal(unnamed), ~cells.list.first().str.starts_with("#")
+            )
+            refuse_first(
+                self.path,
+                stray.with_columns(cells.list.join(" | ").str.strip_chars()),
+                "cells",
+                "has more cells than the header. Name every column, and quote cells that contain "
+                "the separator",
+            )
+
+
+def _cell(index: int) -> pl.Expr:
+    text = pl.col("cells").list.get(index, null_on_oob=True).str.strip_chars()
+    return pl.when(text != "").then(text)
+
+
+def _column(index: int) -> pl.Expr:
+    return pl.col(str(index))
+
+
+def _widest(block: pl.DataFrame) -> int:
+    return int(block.select(pl.col("cells").list.len().max()).item())

@@ -1,0 +1,151 @@
+"""VCF and BCF files. Records stay text, so that what is written back is what was read."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+import polars as pl
+import pysam
+
+from orchestrator.errors import InputError
+from orchestrator.variants.cells import VARIANT_COLUMNS, as_allele, parse_positions, refuse_first
+from orchestrator.variants.files import BLOCK_BYTES, damaged, open_bytes, open_text, starts_with
+from orchestrator.variants.headers import distinct_names
+
+FIXED_COLUMNS = ["CHROM", "POS", "ID", "REF", "ALT", "QUAL", "FILTER", "INFO"]
+_COLUMN_LINE = "#" + "\t".join(FIXED_COLUMNS)
+
+
+def is_bcf(path: Path) -> bool:
+    return starts_with(path, b"BCF\x02")
+
+
+def is_vcf(path: Path) -> bool:
+    with open_bytes(path) as stream:
+        head = stream.read(1 << 16)
+    declared = re.match(rb"(\xef\xbb\xbf)?\s*##fileformat=VCF", head)
+    return is_bcf(path) or bool(declared) or _COLUMN_LINE.encode() in head
+
+
+@contextmanager
+def htslib_reading(path: Path) -> Iterator[pysam.VariantFile]:
+    verbosity = pysam.set_verbosity(0)
+    try:
+        # An open file, because htslib would treat some names as URLs.
+        with path.open("rb") as stream, pysam.VariantFile(stream) as records:  # type: ignore[arg-type]
+            yield records
+    finally:
+        pysam.set_verbosity(verbosity)
+
+
+class Vcf:
+    """Batches have `line`, `chrom`, `pos`, `ref`, `alt`, the fixed columns and `samples`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.header = self._read_header()
+        self.contig_lengths = {
+            name: int(length)
+            for name, length in self.declared("contig", "length").items()
+            if length.isdecimal()
+        }
+        self.failed_filter = ~pl.col("FILTER").str.to_uppercase().is_in(["PASS", ".", ""])
+        self._names = self.header[-1].split("\t")
+        samples = pl.col("samples").str.split("\t")
+        self.others = {name: pl.col(name) for name in ("ID", "QUAL", "FILTER", "INFO")}
+        names = distinct_names(self._names[len(FIXED_COLUMNS) :], [*VARIANT_COLUMNS, *self.others])
+        self.others |= {name: samples.list.get(index) for index, name in enumerate(names)}
+
+    def declared(self, kind: str, key: str) -> dict[str, str]:
+        """The value of `key`, or "", for each ID in the header's `##kind` lines."""
+        found = {}
+        for line in self.header:
+            if line.startswith(f"##{kind}=<"):
+                pairs = dict(
+                    re.findall(r'(\w+)=("(?:[^"\\]|\\.)*"|[^,>]*)', line.partition("<")[2])
+                )
+                found[pairs.get("ID", "")] = pairs.get(key, "")
+        return found
+
+    def fields(self, batch: pl.DataFrame) -> dict[str, pl.Expr]:
+        """What `--where` may name, each as a list of the values that apply to the row's allele."""
+        keys = batch["INFO"].head(1000).str.split(";").explode().str.extract(r"^(\w[^=]*)")
+        numbers = dict.fromkeys(keys.drop_nulls().unique(), ".") | self.declared("INFO", "Number")
+        info = {name: _info_values(name, number) for name, number in numbers.items()}
+        fixed = {name: pl.col(name).str.split(";") for name in ("ID", "QUAL", "FILTER")}
+        variant = {name: pl.concat_list(pl.col(name).cast(pl.String)) for name in VARIANT_COLUMNS}
+        return info | {f"INFO/{name}": values for name, values in info.items()} | fixed | variant
+
+    def batches(self) -> Iterator[pl.DataFrame]:
+        done = 0
+        for lines in self._blocks():
+            text = pl.col("text")
+            block = pl.DataFrame({"text": lines}).with_row_index("line", done + 1)
+            done += len(lines)
+            block = block.with_columns(text.str.strip_chars_end())
+            block = block.filter(text != "", ~text.str.starts_with("#"))
+            refuse_first(
+                self.path,
+                block.filter(text.str.count_matches("\t", literal=True) != len(self._names) - 1),
+                "text",
+                f"does not have the header's {len(self._names)} tab-separated columns. "
+                "Mend the line, or copy the file again if it was cut short",
+            )
+            cells = text.str.splitn("\t", len(FIXED_COLUMNS) + 1)
+            batch = block.select(
+                "line", cells.struct.rename_fields([*FIXED_COLUMNS, "samples"]).struct.unnest()
+            ).with_columns(
+                chrom="CHROM", pos="POS", ref=as_allele(pl.col("REF")), alt=as_allele(pl.col("ALT"))
+            )
+            yield parse_positions(self.path, batch)
+
+    def _read_header(self) -> list[str]:
+        header = []
+        for line in chain.from_iterable(self._blocks(1 << 16)):
+            if line.startswith(_COLUMN_LINE):
+                return [*header, line.rstrip()]
+            if line.startswith("##"):
+                header.append(line.rstrip())
+            elif line.strip():
+                break
+        raise InputError(
+            f"{self.path} looks like a VCF, but its ## lines are not followed by the line "
+            f"#{' '.join(FIXED_COLUMNS)}, separated by tabs."
+        )
+
+    def _blocks(self, size: int = BLOCK_BYTES) -> Iterator[list[str]]:
+        if is_bcf(self.path):
+            yield from _bcf_blocks(self.path, size)
+            return
+        with open_text(self.path) as text:
+            while lines := text.readlines(size):
+                yield lines
+
+
+def _bcf_blocks(path: Path, size: int) -> Iterator[list[str]]:
+    try:
+        with htslib_reading(path) as records:
+            lines, filled = str(records.header).splitlines(), size
+            for line in map(str, records):
+                if filled >= size:
+                    yield lines
+                    lines, filled = [], 0
+                lines.append(line)
+                filled += len(line)
+            yield lines
+    except (OSError, ValueError) as error:
+        raise damaged(path, error) from error
+
+
+def _info_values(name: str, number: str) -> pl.Expr:
+    entry = rf"(?:^|;){pl.escape_regex(name)}"
+    if number == "0":
+        is_set = pl.col("INFO").str.contains(entry + "(?:[;=]|$)")
+        return pl.concat_list(pl.when(is_set).then(pl.lit("1")))
+    values = pl.col("INFO").str.extract(entry + "=([^;]*)").str.split(",")
+    if number in ("A", "R"):
+        index = pl.col("allele") + int(number == "R")
+        return pl.concat_list(values.list.get(index, null_on_oob=True))
+    return values

@@ -1,0 +1,120 @@
+"""The input VCF again, with the scores in INFO and all else as it was."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import polars as pl
+import pysam
+
+from orchestrator.errors import InputError
+from orchestrator.variants.files import replacing, writing
+from orchestrator.variants.notes import CAVEAT
+from orchestrator.variants.scored import reread
+from orchestrator.variants.vcf import FIXED_COLUMNS, Vcf, htslib_reading
+
+# For each column of scores.tsv: the INFO field, its type and its description.
+_FIELDS = {
+    "delta": ("EVO2_DELTA", "Float", f"EVO2_ALT - EVO2_REF; lower is more damaging; an {CAVEAT}"),
+    "ref_score": ("EVO2_REF", "Float", "Evo 2 mean log-probability of the reference window"),
+    "alt_score": ("EVO2_ALT", "Float", "Evo 2 mean log-probability of the alternate window"),
+    "note": ("EVO2_NOTE", "String", "Why the allele has no score, or flags on its score"),
+    "call": ("EVO2_CALL", "String", "damaging if EVO2_DELTA < {threshold}; not a diagnosis"),
+    "borderline": (
+        "EVO2_BORDERLINE",
+        "Integer",
+        "1 if EVO2_DELTA is within {margin} of {threshold}",
+    ),
+}
+_OURS = "|".join(name for name, _, _ in _FIELDS.values())
+
+
+def write_vcf(
+    path: Path, source: Vcf, rows: pl.DataFrame, every: int, threshold: float | None, margin: float
+) -> None:
+    def write_text(target: Path) -> None:
+        with writing(target) as output:
+            header = _header(source, rows, threshold, margin)
+            output.write("".join(f"{line}\n" for line in header).encode())
+            for batch, scored in reread(source, rows, every):
+                output.write(_records(batch, scored).encode())
+
+    if path.suffix.lower() != ".bcf":
+        write_text(path)
+        return
+    with replacing(path) as scratch:
+        text = scratch.with_suffix(".vcf")
+        try:
+            write_text(text)
+            _convert(text, scratch)
+        finally:
+            text.unlink(missing_ok=True)
+
+
+def complete_header(path: Path) -> pysam.VariantHeader:
+    """The header with the definitions that the records use but it omits, which BCF requires."""
+    try:
+        with htslib_reading(path) as records:
+            for _ in records:
+                pass
+            return records.header.copy()
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"{path} is not strict enough VCF to be written as BCF ({error}). "
+            "Name the output .vcf or .vcf.gz."
+        ) from error
+
+
+def _convert(text: Path, target: Path) -> None:
+    header = complete_header(text)
+    with (
+        htslib_reading(text) as records,
+        pysam.VariantFile(str(target.absolute()), "wb", header=header) as output,
+    ):
+        for record in records:
+            record.translate(output.header)
+            output.write(record)
+
+
+def _header(
+    source: Vcf, rows: pl.DataFrame, threshold: float | None, margin: float
+) -> Iterator[str]:
+    *meta, columns = source.header
+    earlier = tuple(f"##INFO=<ID={name}," for name, _, _ in _FIELDS.values())
+    if not (meta and meta[0].startswith("##fileformat=")):
+        yield "##fileformat=VCFv4.2"
+    yield from (line for line in meta if not line.startswith(earlier))
+    declared = source.declared("contig", "ID")
+    for contig in rows["chrom"].unique(maintain_order=True):
+        if contig not in declared:
+            yield f"##contig=<ID={contig}>"
+    for column, (name, kind, description) in _FIELDS.items():
+        if column in rows.columns:
+            described = description.format(threshold=threshold, margin=margin)
+            yield f'##INFO=<ID={name},Number=A,Type={kind},Description="{described}">'
+    yield columns
+
+
+def _records(batch: pl.DataFrame, scored: pl.DataFrame) -> str:
+    columns = [column for column in _FIELDS if column in scored.columns]
+    values = scored.select(columns).cast({pl.Boolean: pl.Int8}).cast(pl.String)
+    values = values.with_columns(pl.col("note").str.replace_many(["; ", " "], ["|", "_"]))
+    by_record = (
+        values.fill_null(".").with_columns(batch["line"]).group_by("line", maintain_order=True)
+    ).agg(pl.col(columns).str.join(","))
+    entries = [
+        pl.when(pl.col(column).str.contains("[^.,]")).then(
+            f"{_FIELDS[column][0]}=" + pl.col(column)
+        )
+        for column in columns
+    ]
+    kept = pl.col("INFO").str.replace_all(rf"(^|;)({_OURS})=[^;]*", "").str.strip_chars(";")
+    info = pl.concat_str(
+        pl.when(~kept.is_in(["", "."])).then(kept), *entries, separator=";", ignore_nulls=True
+    )
+    records = batch.filter(pl.col("allele") == 0).hstack(by_record.drop("line"))
+    lines = records.with_columns(
+        INFO=info, POS=pl.col("pos").cast(pl.String).fill_null(".")
+    ).select(
+        pl.concat_str(*FIXED_COLUMNS, "samples", separator="\t", ignore_nulls=True).str.join("\n")
+    )
+    return f"{lines.item()}\n"
