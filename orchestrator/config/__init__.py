@@ -1,0 +1,1 @@
+"""Studies: their settings, their files, and the inputs that they name."""

@@ -1,0 +1,82 @@
+"""Finding and reading a study's file, with errors that name the field and the fix."""
+
+import difflib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from launchers.platforms import Settings
+from launchers.registry import PROVIDERS
+from orchestrator.config import shipped
+from orchestrator.config.study import Study
+from orchestrator.errors import InputError
+
+OWN_STUDY = Path("study.json")
+
+
+def find(config: str | Path | None) -> Path:
+    if config is None:
+        return OWN_STUDY if OWN_STUDY.exists() else shipped.studies()["brca1"]
+    if config in shipped.studies():
+        return shipped.studies()[str(config)]
+    if not Path(config).is_file():
+        raise InputError(
+            f"{config} is neither a file nor a shipped study ({', '.join(shipped.studies())})."
+        )
+    return Path(config)
+
+
+def load(config: str | Path | None, overrides: Mapping[str, Any] | None = None) -> Study:
+    path = find(config)
+    fields = read(path) | dict(overrides or {})
+    try:
+        return Study.model_validate(fields, context={"folder": path.parent})
+    except ValidationError as error:
+        problems = "".join(f"\n  {_explain(problem)}" for problem in error.errors())
+        raise InputError(f"The study in {path} is not valid:{problems}") from error
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The file's own keys, over those of the shipped study that it `extends`."""
+    try:
+        fields = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path} as JSON: {error}") from error
+    if not isinstance(fields, dict):
+        raise InputError(f"{path} must hold one JSON object. `study init` writes an example.")
+    fields.pop("$schema", None)
+    if (base := fields.pop("extends", None)) is None:
+        return fields
+    if base not in list(shipped.studies()):
+        raise InputError(f"{path}: extends must be one of {', '.join(shipped.studies())}.")
+    return read(shipped.studies()[base]) | fields
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := sorted({key for key in keys if keys.count(key) > 1}):
+        raise ValueError(f"{', '.join(repeated)} is set twice; keep one")
+    return dict(pairs)
+
+
+def _explain(problem: ErrorDetails) -> str:
+    where = [str(step) for step in problem["loc"] if not str(step).startswith("<")]
+    if where[:1] == ["platforms"] and where[2:3] and where[2] in PROVIDERS:
+        del where[2]  # pydantic names the member of the union
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "extra_forbidden":
+        likely = difflib.get_close_matches(where[-1], _keys(Settings) - {where[-1]}, n=1)
+        message = "unknown key; " + (f"did you mean {likely[0]!r}?" if likely else "remove it")
+    elif problem["type"] == "missing":
+        message = "missing; add it"
+    elif problem["type"] == "union_tag_not_found":
+        message = f"needs a provider: one of {', '.join(PROVIDERS)}"
+    return f"{'.'.join(where)}: {message}" if where else message
+
+
+def _keys(settings: type[Settings]) -> set[str]:
+    return set(settings.model_fields).union(*map(_keys, settings.__subclasses__()))

@@ -1,0 +1,57 @@
+"""A reference panel: stored scores that each new machine must reproduce before the main job."""
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from launchers.platforms import Settings
+from orchestrator.config.study import Study
+from orchestrator.errors import InputError
+from orchestrator.files import write_whole
+from workloads import job
+from workloads.spans import Span
+
+STORED_FILE = "panel.json"
+
+
+class Panel(Settings):
+    version: Literal[1] = 1
+    holds_for: dict[str, Any]
+    made_on: str | None
+    tolerance: float = Field(ge=0)
+    deltas: list[float] = Field(min_length=1)
+    spans: list[Span]
+
+
+def method(study: Study, precision: str) -> dict[str, Any]:
+    """All that a score depends on, the GPU apart."""
+    weights = study.model.weights.model_dump(include={"sha256", "seed"})
+    return {**weights, "window": study.window, "strand": study.strand, "precision": precision}
+
+
+def default_tolerance(precision: str, window: int) -> float:
+    """Rounding errors average out over a window, so a shorter one shows more of them."""
+    return (5e-6 if precision in ("precise", "arc-fp32") else 2e-5) * math.sqrt(8192 / window)
+
+
+def unpack(path: Path, study: Study, inputs: Path) -> None:
+    try:
+        panel = Panel.model_validate_json(path.read_bytes())
+    except (OSError, ValidationError) as error:
+        raise InputError(f"{path} is not a panel made by `study panel`: {error}") from error
+    for precision in study.precisions:
+        for key, value in method(study, precision).items():
+            if (stored := panel.holds_for.get(key)) != value:
+                raise InputError(
+                    f"The panel {path} holds for {key} {stored}, and this study has {value}. "
+                    "Make one from a run with the same model, window, strand and precision."
+                )
+    write_whole(inputs / STORED_FILE, panel.model_dump_json())
+    write_whole(inputs / job.PANEL_FILE, "".join(span.to_line() for span in panel.spans))
+
+
+def expected(inputs: Path) -> job.Panel:
+    panel = Panel.model_validate_json((inputs / STORED_FILE).read_bytes())
+    return job.Panel(panel.deltas, panel.tolerance)

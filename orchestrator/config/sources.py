@@ -1,0 +1,98 @@
+"""Where an input comes from: the user's disk, a pinned download, or the demo's generator."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Discriminator, Field, Tag, ValidationInfo
+
+from launchers.platforms import Settings
+from orchestrator import home
+from orchestrator.errors import InputError
+from orchestrator.files import sha256
+
+
+def beside_config(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path())
+    return (folder / path.expanduser()).absolute()
+
+
+LocalPath = Annotated[Path, AfterValidator(beside_config)]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Download(Settings):
+    url: str = Field(pattern=r"^https?://")
+    sha256: Sha256
+
+
+class Generated(Settings):
+    demo: Literal["variants", "reference", "exons"]
+
+
+def _kind(source: Any) -> str:
+    if isinstance(source, str | Path):
+        return "<path>"
+    generated = isinstance(source, Generated) or (isinstance(source, dict) and "demo" in source)
+    return "<demo>" if generated else "<download>"
+
+
+Source = Annotated[
+    Annotated[LocalPath, Tag("<path>")]
+    | Annotated[Download, Tag("<download>")]
+    | Annotated[Generated, Tag("<demo>")],
+    Discriminator(_kind),
+]
+
+
+def locate(source: Source) -> Path:
+    """The input as a file on this machine."""
+    if isinstance(source, Download):
+        return _downloaded(source)
+    if isinstance(source, Generated):
+        from orchestrator.config import demo
+
+        return demo.write(source.demo, home.cache() / "demo")
+    if not source.is_file():
+        raise InputError(f"There is no file {source}.")
+    return source
+
+
+def on_hand(source: Download) -> Path | None:
+    """A copy with the right hash: in the cache, or in `$STUDY_DATA` under any name."""
+    candidates = [_cached(source)]
+    if folder := os.environ.get("STUDY_DATA"):
+        name = _cached(source).name
+        candidates += sorted(Path(folder).glob("*"), key=lambda path: path.name != name)
+    return next((p for p in candidates if p.is_file() and sha256(p) == source.sha256), None)
+
+
+def _cached(source: Download) -> Path:
+    # The name is kept because its ending tells readers the format.
+    name = Path(source.url.partition("?")[0]).name
+    return home.cache() / "inputs" / source.sha256 / name
+
+
+def _downloaded(source: Download) -> Path:
+    if path := on_hand(source):
+        return path
+    import httpx
+
+    path = _cached(source)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{os.getpid()}")
+    try:
+        with httpx.stream("GET", source.url, follow_redirects=True, timeout=60) as reply:
+            reply.raise_for_status()
+            with draft.open("wb") as file:
+                file.writelines(reply.iter_bytes())
+        if (found := sha256(draft)) != source.sha256:
+            raise InputError(f"{source.url} has SHA-256 {found}, not the pinned {source.sha256}.")
+        return draft.replace(path)
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise InputError(
+            f"Could not download {source.url} ({str(error).splitlines()[0]}). "
+            "Put a copy in a folder and set STUDY_DATA to that folder."
+        ) from error
+    finally:
+        draft.unlink(missing_ok=True)
