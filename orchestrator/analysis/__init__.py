@@ -1,0 +1,1 @@
+"""Do score sets agree, and are they any good?"""

@@ -1,0 +1,99 @@
+"""Seeing a run through, from its first machine to its result files."""
+
+import time
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator.accounts import Accounts
+from orchestrator.config import shipped
+from orchestrator.config.sources import locate
+from orchestrator.config.study import Study
+from orchestrator.errors import Exit, StudyError
+from orchestrator.lifecycle import conductor
+from orchestrator.lifecycle.awake import awake
+from orchestrator.lifecycle.worker import Crew, Worker
+from orchestrator.runs.folder import Run
+from orchestrator.runs.history import Attempt, History
+from orchestrator.runs.journal import Journal
+from orchestrator.runs.merge import Pulled
+from orchestrator.runs.results import Receipt, write_results
+from orchestrator.variants.output import write_output
+
+REWRITE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Finished:
+    run: Run
+    receipts: list[Receipt]
+    still_billing: list[Attempt]
+    scores_to: Path | None  # the user's `-o`, once it is written
+    problem: str | None = None  # with the files, as opposed to the jobs
+
+    @property
+    def exit_code(self) -> Exit:
+        if self.still_billing:
+            return Exit.STILL_BILLING
+        complete = not self.problem and all(receipt["complete"] for receipt in self.receipts)
+        return Exit.DONE if complete else Exit.FAILED
+
+
+def execute(
+    run: Run,
+    study: Study,
+    journal: Journal,
+    platforms: Sequence[str],
+    accounts: Accounts,
+    watcher: conductor.Watcher,
+) -> Finished:
+    units = conductor.want(run, study, journal, platforms)
+    workers = conductor.hire(run, study, Crew(journal), units, accounts)
+    rewrite_at = time.monotonic() + REWRITE_SECONDS
+
+    def watch_and_write(workers: Sequence[Worker], signals: int) -> None:
+        nonlocal rewrite_at
+        if not signals and (began := time.monotonic()) > rewrite_at:
+            rewrite_at = began + REWRITE_SECONDS
+            write_results(run, study, journal.history, time.time())
+            rewrite_at += 50 * (time.monotonic() - began)  # rarely, where it takes long
+        watcher(workers, signals)
+
+    with awake() if any(worker.task.rented for worker in workers) else nullcontext():
+        conductor.conduct(workers, watch_and_write)
+    return finish(run, study, journal)
+
+
+def finish(run: Run, study: Study, journal: Journal) -> Finished:
+    """Whatever goes wrong with the files, the caller still learns what may be billing."""
+    history = journal.history
+    journal.flush()
+    receipts: list[Receipt] = []
+    try:
+        receipts = write_results(run, study, history, time.time())
+        written = _write_users_output(run, study, history, receipts)
+    except (OSError, StudyError) as error:
+        problem = f"{error}. Mend that, and `study resume {run.folder}` writes the results again."
+        return Finished(run, receipts, history.live, None, problem)
+    return Finished(run, receipts, history.live, written)
+
+
+def reference_receipt(study: Study, receipts: list[Receipt]) -> Receipt | None:
+    """The reference platform's results if they are complete, else the first that are."""
+    wanted = shipped.platform_name(study.reference_platform or "")
+    complete = [receipt for receipt in receipts if receipt["complete"]]
+    return min(complete, key=lambda r: shipped.platform_name(r["platform"]) != wanted, default=None)
+
+
+def _write_users_output(
+    run: Run, study: Study, history: History, receipts: list[Receipt]
+) -> Path | None:
+    receipt = reference_receipt(study, receipts)
+    if not history.header["scores_to"] or not receipt:
+        return None
+    output = Path(history.header["scores_to"])
+    scores = Pulled(run, history.groups()[receipt["platform"], receipt["precision"]]).scores()
+    files = [locate(source) for source in study.variants]
+    write_output(files, run.inputs, scores, output, threshold=study.threshold)
+    return output

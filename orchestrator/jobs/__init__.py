@@ -1,0 +1,1 @@
+"""What goes to a machine, and what comes back."""

@@ -1,0 +1,115 @@
+"""One unit's share of a study: what it has left to do, and the job that would do it."""
+
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
+
+from launchers.contract import Asset, Job, Price
+from launchers.platforms import CloudPlatform, Platform
+from orchestrator import home
+from orchestrator.config.study import Study
+from orchestrator.jobs import bundle
+from orchestrator.jobs.progress import Copy, Progress
+from orchestrator.lifecycle.budget import Request
+from orchestrator.planning.estimates import Estimator
+from orchestrator.runs.folder import Run
+from orchestrator.runs.history import Attempt, History, Unit
+from orchestrator.runs.reminders import job_name
+from orchestrator.variants.prepared import Shard
+from workloads.job import Precision, Workload
+
+DIAGNOSIS_FILE = "provider.log"
+
+
+def workloads_of(study: Study, shard: int) -> list[Workload]:
+    """Every machine passes the gates, but only the first shard does more than score."""
+    return study.workloads if shard == 0 else ["scoring"]
+
+
+@dataclass
+class Assignment:
+    unit: Unit
+    shard: Shard
+    study: Study
+    run: Run
+    history: History
+    estimator: Estimator
+
+    def __post_init__(self) -> None:
+        self.platform: Platform = self.study.platform(self.unit.platform)
+        self.precision = cast(Precision, self.unit.precision)
+        ids = range(self.shard.first_id, self.shard.first_id + self.shard.variants)
+        self.progress = Progress(ids, workloads_of(self.study, self.unit.shard))
+        self._homes = home.job_homes()
+        self._copies: dict[str, Copy] = {}
+        for attempt in self.history.units[self.unit].attempts:
+            self.copy(attempt)
+
+    @property
+    def rented(self) -> bool:
+        return isinstance(self.platform, CloudPlatform)
+
+    def copy(self, attempt: Attempt) -> Copy:
+        if attempt.job not in self._copies:
+            self._copies[attempt.job] = Copy(self.run.pulled(attempt), self.progress)
+        return self._copies[attempt.job]
+
+    def flush(self) -> bool:
+        return all(copy.flush() for copy in self._copies.values())
+
+    def seconds_left(self) -> float:
+        """For the work itself, at the speed that this unit has shown so far."""
+        return self.estimator.work_seconds(
+            self.platform,
+            self.precision,
+            self.shard,
+            self.progress.remaining,
+            share=self.progress.unscored / self.shard.variants,
+            measured=[copy.work for copy in list(self._copies.values())],
+        )
+
+    def request(self, price: Price | None) -> Request:
+        return self.estimator.request(self.platform, self.seconds_left(), price)
+
+    def next_job_name(self) -> str:
+        number = len(self.history.attempts) + 1
+        return job_name(self.history.run_id, self.platform.provider, number)
+
+    def job(self, attempt: Attempt) -> Job[Any]:
+        return Job(
+            name=attempt.job,
+            owner=self.history.header["owner"],
+            run=self.history.run_id,
+            platform=self.platform,
+            location=attempt.asked_location,
+            deadline=attempt.deadline,
+            hold_seconds=60 * self.study.hold_minutes,
+            home=self._homes / attempt.job,
+            bundle=self._homes / attempt.job / "bundle.tar",
+            bundle_sha256=attempt.bundle_sha256,
+            arguments=bundle.ARGUMENTS,
+            assets=self._assets,
+        )
+
+    def pack(self, attempt: Attempt) -> str:
+        job, inputs = self.job(attempt), self.run.inputs
+        job.home.mkdir(mode=0o700, exist_ok=True)
+        wanted = self.progress.remaining
+        spec = bundle.job_spec(self.study, inputs, self.precision, wanted, self.rented)
+        return bundle.pack(job.bundle, spec, inputs, self.shard.file, self.progress.scored_ids())
+
+    def discard(self, attempt: Attempt) -> None:
+        """Destroys the machine's keys, and with them the reminder that it may be billing."""
+        shutil.rmtree(self._homes / attempt.job, ignore_errors=True)
+
+    def keep_diagnosis(self, attempt: Attempt, diagnosis: str) -> None:
+        with suppress(OSError):
+            if diagnosis:
+                self.run.pulled(attempt).mkdir(parents=True, exist_ok=True)
+                (self.run.pulled(attempt) / DIAGNOSIS_FILE).write_text(diagnosis, encoding="utf-8")
+
+    @cached_property
+    def _assets(self) -> tuple[Asset, ...]:
+        return bundle.assets(self.study, self.progress.remaining)

@@ -1,0 +1,75 @@
+"""Gathering into one folder all that a study's jobs read, checked before any money is spent."""
+
+import csv
+import json
+from pathlib import Path
+
+from orchestrator.config import demo, panel
+from orchestrator.config.sources import Source, locate
+from orchestrator.config.study import Study
+from orchestrator.errors import InputError
+from orchestrator.files import sha256, write_json, write_whole
+from orchestrator.variants.prepared import Prepared
+from workloads.job import EXONS_FILE, PROMPTS_FILE
+
+PREPARED_FILE = "prepared.json"
+EXON_LABELS_FILE = "exon-labels.json"
+
+
+def gather(study: Study, folder: Path, shards: int) -> Prepared:
+    from orchestrator.variants.prepare import Selection, prepare
+
+    write_json(folder / PROMPTS_FILE, _prompts(study))
+    if study.exons and "exons" in study.workloads:
+        rows = _rows(study.exons.positions, "forward_seq", "reverse_seq", "label")
+        write_json(folder / EXONS_FILE, [[forward, reverse] for forward, reverse, _ in rows])
+        write_json(folder / EXON_LABELS_FILE, [label not in ("0", "0.0") for *_, label in rows])
+    if study.panel:
+        panel.unpack(study.panel, study, folder)
+    prepared = prepare(
+        [locate(source) for source in study.variants],
+        locate(study.reference),
+        folder,
+        window=study.window,
+        both_strands=study.strand == "both",
+        shards=shards if "scoring" in study.workloads else 1,
+        selection=Selection(
+            regions=study.regions,
+            where=tuple(study.where),
+            include_filtered=study.include_filtered,
+            allow_mismatch=study.allow_mismatch,
+            every=study.every,
+        ),
+    )
+    write_whole(folder / PREPARED_FILE, prepared.model_dump_json(indent=2))
+    return prepared
+
+
+def read_prepared(folder: Path) -> Prepared:
+    return Prepared.model_validate_json((folder / PREPARED_FILE).read_bytes())
+
+
+def exon_bases(folder: Path) -> int:
+    exons = folder / EXONS_FILE
+    pairs = json.loads(exons.read_text()) if exons.exists() else []
+    return sum(len(sequence) for pair in pairs for sequence in pair)
+
+
+def hashes(folder: Path) -> dict[str, str]:
+    return {path.name: sha256(path) for path in sorted(folder.iterdir()) if path.is_file()}
+
+
+def _prompts(study: Study) -> list[str]:
+    if study.model.prompts is None:
+        return demo.prompts(study.window)
+    return [sequence for (sequence,) in _rows(study.model.prompts, "Sequence")]
+
+
+def _rows(source: Source, *columns: str) -> list[list[str]]:
+    path = locate(source)
+    with path.open(newline="", encoding="utf-8-sig", errors="replace") as file:
+        table = csv.DictReader(file, delimiter="," if path.suffix == ".csv" else "\t")
+        rows = [[row.get(column) or "" for column in columns] for row in table]
+    if not rows or not all(map(all, rows)):
+        raise InputError(f"Every row of {path} needs a value for {', '.join(columns)}.")
+    return rows

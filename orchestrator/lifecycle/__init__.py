@@ -1,0 +1,1 @@
+"""The one lifecycle: record intent → submit → observe and pull → terminate → confirm gone."""

@@ -1,0 +1,119 @@
+"""Running a run's workers side by side until each has finished, or has deleted its machine."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from launchers.errors import LaunchError
+from orchestrator import home
+from orchestrator.accounts import Accounts
+from orchestrator.config.study import Study
+from orchestrator.jobs import job_inputs
+from orchestrator.jobs.assignment import Assignment
+from orchestrator.lifecycle.steps import step
+from orchestrator.lifecycle.worker import Crew, Worker
+from orchestrator.planning.plan import price_of
+from orchestrator.runs.folder import Run
+from orchestrator.runs.history import Unit
+from orchestrator.runs.journal import Journal
+from orchestrator.starting import estimator
+
+TICK_SECONDS = 0.2
+SIGNALS_TO_ABANDON = 3
+
+# Called several times a second with the workers and the number of stop signals so far.
+Watcher = Callable[[Sequence[Worker], int], None]
+
+
+def want(run: Run, study: Study, journal: Journal, platforms: Sequence[str]) -> list[Unit]:
+    """Puts on record that the user asks for these platforms' unfinished units."""
+    home.remember_run(journal.history.run_id, run.folder)
+    shards = job_inputs.read_prepared(run.inputs).shards
+    units = []
+    for name in platforms:
+        platform = study.platform(name)
+        for precision in study.precisions:
+            for index, shard in enumerate(shards):
+                units.append(unit := Unit(name, precision, index))
+                variants = shard.variants if "scoring" in study.workloads else 0
+                journal.record(
+                    "wanted", unit=unit, gpu=platform.gpu, gpus=platform.gpus, variants=variants
+                )
+    return units
+
+
+def hire(
+    run: Run, study: Study, crew: Crew, units: Sequence[Unit], accounts: Accounts
+) -> list[Worker]:
+    shards = job_inputs.read_prepared(run.inputs).shards
+    estimates = estimator(study, run.inputs)
+    workers = []
+    for unit in units:
+        task = Assignment(unit, shards[unit.shard], study, run, crew.journal.history, estimates)
+        provider = task.platform.provider
+        worker = Worker(task, accounts.launcher(provider), accounts.name(provider), crew)
+        if task.progress.remaining and not worker.past.live and not crew.stop.is_set():
+            crew.unfunded[unit] = task.request(price_of(task.platform, accounts))
+        workers.append(worker)
+    return workers
+
+
+def conduct(workers: Sequence[Worker], watcher: Watcher) -> None:
+    """A signal stops the jobs and deletes the machines. Only a third one abandons that."""
+    threads = [threading.Thread(target=_work, args=[each], daemon=True) for each in workers]
+    with _counting_signals() as signals:
+        for thread in threads:
+            thread.start()
+        stopping = False
+        while any(thread.is_alive() for thread in threads) and len(signals) < SIGNALS_TO_ABANDON:
+            if signals and not stopping:
+                stopping = True
+                _stop(workers)
+            with suppress(Exception):  # a broken display must not strand a machine
+                watcher(workers, len(signals))
+            time.sleep(TICK_SECONDS)
+
+
+def _work(worker: Worker) -> None:
+    stop = worker.crew.stop
+    while True:
+        stopped = stop.is_set()
+        if (seconds := step(worker)) is None:
+            return
+        (time.sleep if stopped else stop.wait)(seconds)
+
+
+def _stop(workers: Sequence[Worker]) -> None:
+    for worker in workers:
+        worker.crew.stop.set()
+        if worker.activity == "uploading":
+            threading.Thread(target=_cut_upload_short, args=[worker], daemon=True).start()
+
+
+def _cut_upload_short(worker: Worker) -> None:
+    """An upload can take an hour, and the machine has no results to lose yet."""
+    if attempt := worker.past.live:
+        with suppress(LaunchError):
+            worker.launcher.terminate(worker.task.job(attempt))
+
+
+@contextmanager
+def _counting_signals() -> Iterator[list[int]]:
+    received: list[int] = []
+
+    def count(number: int, frame: FrameType | None) -> None:
+        # After a hang-up nobody is watching, but the run can still finish and clean up.
+        if number != signal.SIGHUP:
+            received.append(number)
+
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
+    previous = {number: signal.signal(number, count) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

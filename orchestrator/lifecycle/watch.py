@@ -1,0 +1,142 @@
+"""Following a job from its submission to its end, and pulling its results on the way."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from datetime import UTC, datetime
+from functools import partial
+
+from launchers.contract import Phase, Price, Status
+from launchers.errors import BadMachine, LaunchError, Refused
+from launchers.platforms import CloudPlatform
+from orchestrator.lifecycle import budget
+from orchestrator.lifecycle.worker import POLL_SECONDS, Worker
+from orchestrator.runs.history import Attempt, Outcome
+
+LAST_PULL_SECONDS = 30  # results are pulled this long before a deadline strikes
+
+Ending = tuple[Outcome, str]
+
+
+def watch(worker: Worker, attempt: Attempt) -> float:
+    ending = _reason_to_end(worker, attempt)
+    try:
+        status = _observe(worker, attempt)
+        if status.phase in (Phase.RUNNING, Phase.FINISHED):
+            ending = _follow(worker, attempt, status, last_look=bool(ending)) or ending
+        elif not ending:
+            ending = _bring_up(worker, attempt, status)
+    except LaunchError as error:
+        worker.note = f"no answer, trying again ({error})"
+        if isinstance(error, BadMachine):
+            ending = Outcome.LOST, str(error)
+        if ending and attempt.started:
+            with suppress(LaunchError):
+                _pull(worker, attempt, to_the_end=True)
+    ending = ending or _too_slow_to_start(worker, attempt)
+    if not ending:
+        return POLL_SECONDS
+    if ending[0] is Outcome.LOST and attempt.seen and not attempt.started:
+        worker.task.keep_diagnosis(attempt, worker.launcher.diagnose(worker.task.job(attempt)))
+    worker.end(attempt, *ending)
+    return 0
+
+
+def late_arrival(worker: Worker) -> bool:
+    """Puts back on record a machine that has turned up after it was given up for lost."""
+    for attempt in worker.past.attempts:
+        if attempt.gone and not attempt.seen and not attempt.rejected:
+            status = worker.glance(attempt)
+            if status and status.phase is not Phase.GONE:
+                _record_sighting(worker, attempt, status)
+                return True
+    return False
+
+
+def _reason_to_end(worker: Worker, attempt: Attempt) -> Ending | None:
+    if worker.crew.stop.is_set():
+        return Outcome.STOPPED, "stopped"
+    if worker.now() >= attempt.deadline - LAST_PULL_SECONDS:
+        return Outcome.LOST, "it reached its deadline"
+    return None
+
+
+def _too_slow_to_start(worker: Worker, attempt: Attempt) -> Ending | None:
+    platform = worker.task.platform
+    if attempt.started or not isinstance(platform, CloudPlatform):
+        return None
+    minutes = platform.startup_minutes + (platform.queue_minutes if worker.queued_until else 0)
+    if worker.now() < attempt.billed_from + 60 * minutes:
+        return None
+    return Outcome.LOST, f"it did not start within {minutes:g} minutes ({worker.note or 'booting'})"
+
+
+def _observe(worker: Worker, attempt: Attempt) -> Status:
+    status = worker.launcher.observe(worker.task.job(attempt))
+    worker.note, worker.metered_seconds = status.detail, status.billed_seconds
+    if status.phase is Phase.GONE:
+        return status
+    _record_sighting(worker, attempt, status)
+    if status.phase is Phase.QUEUED:
+        worker.queued_until = worker.now()
+    else:
+        worker.leave_queue(attempt)
+    return status
+
+
+def _record_sighting(worker: Worker, attempt: Attempt, status: Status) -> None:
+    price, location = attempt.price, status.location or attempt.location
+    if status.usd_per_hour and not (price and abs(status.usd_per_hour - price.usd_per_hour) < 1e-6):
+        today = datetime.fromtimestamp(worker.now(), UTC).date().isoformat()
+        price = Price(status.usd_per_hour, f"{attempt.provider}, for this machine", today)
+    if not attempt.seen or (price, location) != (attempt.price, attempt.location):
+        worker.journal.record(
+            "seen",
+            job=attempt.job,
+            machine=status.id,
+            location=location,
+            price=price and asdict(price),
+        )
+
+
+def _bring_up(worker: Worker, attempt: Attempt, status: Status) -> Ending | None:
+    if status.phase is Phase.GONE:
+        if not worker.settled(attempt):
+            return None
+        vanished = "the machine disappeared" if attempt.seen else "no machine appeared"
+        return Outcome.LOST, status.detail or vanished
+    worker.activity = status.phase
+    if _too_dear(worker, attempt):
+        return Outcome.LOST, "it costs more than was quoted, which the cap has no room for"
+    if status.phase is Phase.READY:
+        if attempt.started:
+            return Outcome.LOST, "the machine restarted and lost the job"
+        worker.activity = "uploading"
+        try:
+            worker.launcher.start(worker.task.job(attempt))
+        except Refused as error:
+            return Outcome.FAILED, str(error)
+        worker.journal.record("started", job=attempt.job)
+    return None
+
+
+def _too_dear(worker: Worker, attempt: Attempt) -> bool:
+    with worker.journal.lock:
+        return attempt.dearer and budget.unreserved(worker.journal.history, worker.now()) < -1e-6
+
+
+def _follow(worker: Worker, attempt: Attempt, status: Status, *, last_look: bool) -> Ending | None:
+    if not attempt.started:
+        worker.journal.record("started", job=attempt.job)
+    finished, copy = status.phase is Phase.FINISHED, worker.task.copy(attempt)
+    _pull(worker, attempt, to_the_end=finished or last_look)
+    worker.activity = copy.phase or "starting"
+    if not finished:
+        return None
+    if copy.failure:
+        return Outcome.LOST if copy.failure["retry"] else Outcome.FAILED, copy.failure["message"]
+    return Outcome.LOST, status.detail or f"the job ended early, with code {status.exit_code}"
+
+
+def _pull(worker: Worker, attempt: Attempt, *, to_the_end: bool) -> None:
+    fetch = partial(worker.launcher.fetch, worker.task.job(attempt))
+    worker.task.copy(attempt).pull(fetch, to_the_end=to_the_end)

@@ -1,0 +1,74 @@
+"""What the lifecycle has in hand while it sees one unit through."""
+
+import threading
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from launchers.contract import Launcher, Status
+from orchestrator.jobs.assignment import Assignment
+from orchestrator.lifecycle.budget import Request
+from orchestrator.runs.history import Attempt, Outcome, Unit, Work
+from orchestrator.runs.journal import Journal
+
+POLL_SECONDS = 1.0
+SUBMIT_SECONDS = 300  # no `submit` is still on its way after this long
+
+
+@dataclass
+class Crew:
+    """What the workers of one run share."""
+
+    journal: Journal
+    stop: threading.Event = field(default_factory=threading.Event)
+    unfunded: dict[Unit, Request] = field(default_factory=dict)  # yet to launch
+
+
+class Worker:
+    def __init__(self, task: Assignment, launcher: Launcher[Any], account: str, crew: Crew) -> None:
+        self.task, self.launcher, self.account, self.crew = task, launcher, account, crew
+        self.journal, self.now = crew.journal, crew.journal.clock
+        self.past = self.journal.history.units[task.unit]
+        self.activity, self.note = "starting", ""  # for the display
+        self.queued_until: float | None = None
+        self.metered_seconds: float | None = None
+        self.delete_tries = 0
+        self._born = self.now()
+
+    def glance(self, attempt: Attempt) -> Status | None:
+        """The job's status, where failing to learn it must not get in the way."""
+        try:
+            return self.launcher.observe(self.task.job(attempt))
+        except Exception:
+            return None
+
+    def settled(self, attempt: Attempt) -> bool:
+        """Whether the provider would be showing the attempt's machine by now, if it has one."""
+        answered = attempt.submitted or min(self._born, attempt.requested + SUBMIT_SECONDS)
+        return attempt.seen or self.now() >= answered + self.launcher.settle_seconds
+
+    def leave_queue(self, attempt: Attempt) -> None:
+        if self.queued_until:
+            self.journal.record("queued", job=attempt.job, until=self.queued_until)
+            self.queued_until = None
+
+    def end(self, attempt: Attempt, outcome: Outcome, reason: str) -> None:
+        if attempt.started and not self.task.progress.remaining:
+            outcome, reason = Outcome.DONE, ""
+        self.leave_queue(attempt)
+        self.journal.record(
+            "ended",
+            job=attempt.job,
+            outcome=outcome,
+            reason=reason,
+            work=asdict(self.task.copy(attempt).work if attempt.started else Work()),
+            metered_seconds=self.metered_seconds,
+        )
+        self.metered_seconds = None
+        if attempt.rejected:
+            self.task.discard(attempt)
+
+    def close(self, problem: str | None) -> None:
+        with self.journal.lock:
+            self.crew.unfunded.pop(self.task.unit, None)
+            self.journal.record("closed", unit=self.task.unit, problem=problem)
+        self.activity, self.note = "failed" if problem else "done", problem or ""

@@ -1,0 +1,1 @@
+"""What a study would take, worked out before anything is created."""

@@ -1,0 +1,66 @@
+"""Why a study cannot run on a platform, found without reading an input or asking a provider."""
+
+import shlex
+import sys
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from launchers.platforms import CloudPlatform, LocalPlatform
+from orchestrator.config import shipped
+from orchestrator.config.study import STOCK_IMAGE, Study
+from orchestrator.errors import InputError
+from orchestrator.planning import hardware
+from orchestrator.planning.estimates import Estimator
+from workloads.job import Precision
+
+MOST_MACHINES = 200
+
+
+def check_machines(machines: int) -> None:
+    if not 1 <= machines <= MOST_MACHINES:
+        raise InputError(f"--machines must be from 1 to {MOST_MACHINES}.")
+
+
+def check_choice(study: Study, names: Sequence[str]) -> None:
+    if not names or len({shipped.platform_name(name) for name in names}) < len(names):
+        raise InputError("--platforms must name one or more platforms, each of them once.")
+    estimator = Estimator(study, 0, [])
+    for name in names:
+        for precision in study.precisions:
+            if obstacle := obstacle_to(estimator, name, precision):
+                raise InputError(f"{name}: {obstacle}")
+
+
+def obstacle_to(estimator: Estimator, name: str, precision: Precision) -> str | None:
+    study, platform = estimator.study, estimator.study.platform(name)
+    machine, needed = hardware.of(platform), estimator.memory_gib(precision)
+    job = f"{study.model.name} in {precision} at a window of {study.window:,}"
+    known = shipped.platform_name(name)
+    if isinstance(platform, CloudPlatform) and study.private and known not in study.platforms:
+        return (
+            "variants can identify a person, so they go only where your own study.json says. Add: "
+            f'"platforms": {{"{known}": {{"locations": ["{platform.locations[0]}"]}}}}'
+        )
+    advice = "Choose a larger GPU or a shorter window."
+    if isinstance(platform, LocalPlatform):
+        advice = f"To rent a GPU instead:\n  {_cloud_command()}"
+    if machine.cpu_only:
+        # The checkpoint is mapped in bf16 and computed with in float32.
+        needed = 5 * estimator.architecture.parameters / 2**30
+        if needed > (available := hardware.main_memory_gib()):
+            return f"{job} needs {needed:.0f} GiB; here is no GPU and {available:.0f} GiB. {advice}"
+    elif machine.gpu_memory_gib and needed > machine.gpu_memory_gib:
+        has = f"{machine.gpu} has {machine.gpu_memory_gib:.0f}"
+        return f"{job} needs {needed:.0f} GiB of GPU memory, and the {has}. {advice}"
+    if isinstance(platform, LocalPlatform) and not find_spec("torch"):
+        return 'running here needs PyTorch. In the checkout: pip install ".[local]"'
+    if precision == "arc-fp8" and (
+        machine.cpu_only or getattr(platform, "image", None) == STOCK_IMAGE
+    ):
+        return "arc-fp8 needs a GPU and an image with Transformer Engine, as the article study has."
+    return None
+
+
+def _cloud_command() -> str:
+    words = sys.argv[1:] if sys.argv[1:2] in (["run"], ["score"], ["plan"]) else ["run"]
+    return shlex.join(["study", *words, "--platforms", "runpod-h100"])

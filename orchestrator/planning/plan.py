@@ -1,0 +1,165 @@
+"""What a study would take on each platform, worked out before anything is created."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from launchers.contract import Price
+from launchers.platforms import CloudPlatform, Platform
+from orchestrator.accounts import Accounts, at_once
+from orchestrator.config.study import Study
+from orchestrator.errors import InputError
+from orchestrator.jobs.assignment import workloads_of
+from orchestrator.lifecycle import budget
+from orchestrator.planning import hardware
+from orchestrator.planning.estimates import Estimator
+from orchestrator.planning.obstacles import obstacle_to
+from orchestrator.runs.history import TEARDOWN_SECONDS
+from orchestrator.variants.prepared import Prepared
+from workloads.job import Precision
+
+RUNPOD_HOURLY_CAP = 80
+DEADLINE_KEEPER = {
+    "gcp": "enforced by Google",
+    "aws": "best effort: a timer in the machine",
+    "runpod": "best effort: a watchdog in the pod",
+    "slurm": "enforced by Slurm",
+    "local": "enforced on this machine",
+}
+
+
+@dataclass(frozen=True)
+class Quote:
+    """One platform and precision, over all of its machines."""
+
+    platform: str
+    precision: Precision
+    provider: str
+    gpu: str | None
+    locations: list[str]
+    machines: int
+    price: Price | None
+    memory_gib: float
+    obstacle: str | None  # why it cannot run there
+    speed_from: str
+    expected_seconds: float
+    expected_usd: float | None
+    hold_usd: float | None
+    deadline_seconds: float
+    most_usd: float | None  # for the first attempts; retries may spend up to the cap
+    deadline_kept: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    study: Study
+    prepared: Prepared
+    quotes: list[Quote]  # cheapest first
+    needed_usd: float  # the least cap under which every machine can finish
+    warnings: list[str]
+
+    @property
+    def paid(self) -> bool:
+        return any(quote.provider not in ("local", "slurm") for quote in self.quotes)
+
+    def refuse_if_hopeless(self) -> None:
+        if obstacles := [f"{q.platform}: {q.obstacle}" for q in self.quotes if q.obstacle]:
+            raise InputError("\n".join(dict.fromkeys(obstacles)))
+        if self.needed_usd > self.study.max_cost:
+            raise InputError(
+                f"This run needs a cap of ${self.needed_usd + 0.005:.2f} to be sure of finishing, "
+                f"and has ${self.study.max_cost:.2f}. Raise --max-cost, or score fewer variants."
+            )
+
+
+def make_plan(
+    estimator: Estimator,
+    prepared: Prepared,
+    names: Sequence[str],
+    accounts: Accounts,
+    *,
+    together: bool,
+) -> Plan:
+    """With `together` the platforms share the cap; otherwise each is priced as if it ran alone."""
+    study = estimator.study
+    prices = dict(
+        zip(names, at_once(lambda n: price_of(study.platform(n), accounts), names), strict=True)
+    )
+    work = {
+        (name, precision): [
+            estimator.work_seconds(
+                study.platform(name), precision, shard, workloads_of(study, index)
+            )
+            for index, shard in enumerate(prepared.shards)
+        ]
+        for name in names
+        for precision in study.precisions
+    }
+    requests = {
+        (name, precision): [
+            estimator.request(study.platform(name), s, prices[name]) for s in shards
+        ]
+        for (name, precision), shards in work.items()
+    }
+    everyone = [request for group in requests.values() for request in group]
+    quotes = []
+    for (name, precision), group in requests.items():
+        share = budget.comfort(everyone if together else group, study.max_cost)
+        deadlines = [request.seconds(share) for request in group]
+        quotes.append(
+            _quote(estimator, name, precision, prices[name], work[name, precision], deadlines)
+        )
+    quotes.sort(key=lambda q: (bool(q.obstacle), q.expected_usd is None, q.expected_usd))
+    needed = sum(request.cost(request.least) for request in everyone) if together else 0
+    return Plan(study, prepared, quotes, needed, _warnings(quotes) if together else [])
+
+
+def price_of(platform: Platform, accounts: Accounts) -> Price | None:
+    return accounts.launcher(platform.provider).price(platform, platform.locations[0])
+
+
+def _quote(
+    estimator: Estimator,
+    name: str,
+    precision: Precision,
+    price: Price | None,
+    work: list[float],
+    deadlines: list[float],
+) -> Quote:
+    study, platform = estimator.study, estimator.study.platform(name)
+    expected = [estimator.setup_seconds(platform) + seconds for seconds in work]
+    obstacle = obstacle_to(estimator, name, precision)
+    if price is None and isinstance(platform, CloudPlatform):
+        obstacle = obstacle or "no price is known, so no cap could hold. Set its list_price."
+
+    def usd(seconds: float) -> float | None:
+        return price.usd_per_hour * seconds / 3600 if price else None
+
+    return Quote(
+        platform=name,
+        precision=precision,
+        provider=platform.provider,
+        gpu=hardware.of(platform).gpu,
+        locations=platform.locations,
+        machines=len(work),
+        price=price,
+        memory_gib=estimator.memory_gib(precision),
+        obstacle=obstacle,
+        speed_from=estimator.speed(platform, precision)[1],
+        expected_seconds=max(expected),
+        expected_usd=usd(sum(expected)),
+        hold_usd=usd(60 * study.hold_minutes * len(work) * isinstance(platform, CloudPlatform)),
+        deadline_seconds=max(deadlines),
+        most_usd=usd(sum(deadlines) + TEARDOWN_SECONDS * len(work)),
+        deadline_kept=DEADLINE_KEEPER[platform.provider],
+    )
+
+
+def _warnings(quotes: list[Quote]) -> list[str]:
+    runpod = [quote for quote in quotes if quote.provider == "runpod" and quote.price]
+    hourly = sum(quote.machines * quote.price.usd_per_hour for quote in runpod if quote.price)
+    if hourly <= RUNPOD_HOURLY_CAP:
+        return []
+    return [
+        f"These pods cost ${hourly:.0f} an hour, and Runpod's default spend cap is "
+        f"${RUNPOD_HOURLY_CAP}. Ask Runpod to raise yours, or use fewer --machines."
+    ]

@@ -1,0 +1,1 @@
+"""A run's folder and journal, and all that is derived from them."""

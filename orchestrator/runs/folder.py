@@ -1,0 +1,85 @@
+"""A run's folder, and where everything in it goes."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from orchestrator import home
+from orchestrator.errors import InputError
+from orchestrator.runs import journal
+from orchestrator.runs.history import Attempt, History
+
+RESULTS = Path("results")
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+
+    @classmethod
+    def open(cls, folder: str | Path) -> "Run":
+        if not cls.is_run(Path(folder)):
+            raise InputError(f"{folder} is not a run's folder. `study status` lists the runs.")
+        return cls(Path(folder))
+
+    @staticmethod
+    def is_run(folder: Path) -> bool:
+        return (folder / journal.JOURNAL_FILE).is_file()
+
+    @property
+    def config(self) -> Path:
+        return self.folder / "study.json"
+
+    @property
+    def inputs(self) -> Path:
+        return self.folder / "inputs"
+
+    @property
+    def report(self) -> Path:
+        return self.folder / "report.html"
+
+    @property
+    def alive(self) -> bool:
+        return journal.is_alive(self.folder)
+
+    def history(self) -> History:
+        return journal.read(self.folder)
+
+    def results(self, platform: str, precision: str) -> Path:
+        return self.folder / platform / precision
+
+    def pulled(self, attempt: Attempt) -> Path:
+        """Holds the attempt's records and log, as they were on the machine."""
+        unit = attempt.unit
+        return self.results(unit.platform, unit.precision) / "attempts" / attempt.job
+
+
+def find_runs(folders: Sequence[Path], also: Sequence[Run] = ()) -> list[Run]:
+    """The runs named, or in the folders named; by default those under `results/`."""
+    runs = list(also)
+    for folder in folders or [RESULTS]:
+        inside = [Run(path) for path in sorted(folder.glob("*")) if Run.is_run(path)]
+        runs += inside if inside or not folders else [Run.open(folder)]
+    return list({run.folder.resolve(): run for run in runs}.values())
+
+
+def known_run(run_id: str) -> Run | None:
+    folder = home.known_run(run_id)
+    return Run(folder) if folder and Run.is_run(folder) else None
+
+
+def runs_with_machines() -> list[Run]:
+    """Wherever their folders are."""
+    jobs = [folder.name for folder in home.job_homes().iterdir()]
+    ids = [id for id in home.known_run_ids() if any(id in job for job in jobs)]
+    return list(filter(None, map(known_run, ids)))
+
+
+def earlier_runs(most: int = 100) -> list[History]:
+    """The user's latest runs, wherever they are, for the speeds that they measured."""
+    histories = []
+    for run in filter(None, map(known_run, home.known_run_ids()[-most:])):
+        with suppress(InputError, OSError):
+            histories.append(run.history())
+    return histories

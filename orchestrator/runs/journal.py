@@ -1,0 +1,94 @@
+"""`events.jsonl`: a run's only state, written before each act that costs money."""
+
+import fcntl
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from orchestrator.errors import InputError
+from orchestrator.files import AppendLog, whole_lines, write_whole
+from orchestrator.runs.history import Event, History
+
+JOURNAL_FILE = "events.jsonl"
+VERSION = 1
+
+Clock = Callable[[], float]
+
+
+class RunBusy(InputError):
+    """Another process holds the run's lock."""
+
+
+class Journal:
+    def __init__(self, path: Path, clock: Clock) -> None:
+        self._log = AppendLog(path)
+        self.history = _parse(self._log.recover(), path)
+        self.clock = clock
+        self.lock = threading.RLock()
+
+    def record(self, event: str, **fields: object) -> bool:
+        """Whether it reached the disk. It counts at once either way, so deletion never waits."""
+        with self.lock:
+            line = _line({"event": event, "time": self.clock(), **fields})
+            self.history.apply(json.loads(line))
+            return self._log.append(line.encode())
+
+    def flush(self) -> bool:
+        with self.lock:
+            return self._log.flush()
+
+
+def begin(folder: Path, **header: object) -> None:
+    first = {"event": "run", "time": time.time(), "version": VERSION, **header}
+    write_whole(folder / JOURNAL_FILE, _line(first))
+
+
+@contextmanager
+def writing(folder: Path, clock: Clock = time.time) -> Iterator[Journal]:
+    """A run is alive for as long as a process is in here."""
+    path = folder / JOURNAL_FILE
+    with path.open("rb+") as held:
+        for _ in range(20):  # `is_alive` holds the lock for an instant
+            if _try_lock(held.fileno(), fcntl.LOCK_EX):
+                break
+            time.sleep(0.02)
+        else:
+            raise RunBusy(f"Another study command is working on {folder}. Wait for it, or stop it.")
+        yield Journal(path, clock)
+
+
+def is_alive(folder: Path) -> bool:
+    with (folder / JOURNAL_FILE).open("rb") as file:
+        return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+
+
+def read(folder: Path) -> History:
+    path = folder / JOURNAL_FILE
+    return _parse(whole_lines(path.read_bytes()), path)
+
+
+def _try_lock(descriptor: int, mode: int) -> bool:
+    try:
+        fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _line(event: Event) -> str:
+    return json.dumps(event, allow_nan=False) + "\n"
+
+
+def _parse(data: bytes, path: Path) -> History:
+    try:
+        events = [json.loads(line) for line in data.splitlines()]
+        if events[0]["version"] > VERSION:
+            raise InputError(f"{path} was written by a newer version of study. Upgrade to read it.")
+        return History(events)
+    except (ValueError, LookupError, TypeError) as error:
+        raise InputError(
+            f"{path} is damaged ({error!r}). `study cleanup` finds its machines without it."
+        ) from error

@@ -1,0 +1,28 @@
+"""Jobs not confirmed gone that nothing is attending to. Every command warns of them."""
+
+import re
+from dataclasses import dataclass
+
+from orchestrator import home
+from orchestrator.runs.folder import Run, known_run
+
+
+@dataclass(frozen=True)
+class Reminder:
+    job: str
+    provider: str
+    run: Run | None  # None if its folder has been moved or deleted
+
+
+def job_name(run_id: str, provider: str, number: int) -> str:
+    return f"study-{run_id}-{provider}-{number}"
+
+
+def unattended() -> list[Reminder]:
+    reminders = []
+    for folder in sorted(home.job_homes().iterdir()):
+        if name := re.fullmatch(r"study-(?P<run>.+)-(?P<provider>[a-z]+)-\d+", folder.name):
+            run = known_run(name["run"])
+            if not (run and run.alive):
+                reminders.append(Reminder(folder.name, name["provider"], run))
+    return reminders

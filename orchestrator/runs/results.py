@@ -1,0 +1,156 @@
+"""Turning pulled records into a run's result files and receipts."""
+
+import base64
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from orchestrator.analysis.metrics import auroc
+from orchestrator.config.study import Study
+from orchestrator.errors import StudyError
+from orchestrator.files import write_json, write_whole
+from orchestrator.jobs import job_inputs
+from orchestrator.runs import costs
+from orchestrator.runs.folder import Run
+from orchestrator.runs.history import Attempt, History
+from orchestrator.runs.merge import Pulled
+from orchestrator.variants.output import write_scores
+from workloads.records import Record
+
+RECEIPT_FILE = "receipt.json"
+SCORES_FILE = "scores.tsv"
+RECEIPT_VERSION = 1
+
+Receipt = dict[str, Any]
+
+
+def write_results(run: Run, study: Study, history: History, now: float) -> list[Receipt]:
+    """Writes whatever has been pulled so far, and can be run again at any time."""
+    receipts = []
+    groups = history.groups().items()
+    for (names, units), cost in zip(groups, costs.by_platform(history, now), strict=True):
+        folder = run.results(*names)
+        folder.mkdir(parents=True, exist_ok=True)
+        pulled = Pulled(run, units)
+        problems = [unit.problem for unit in units if unit.problem]
+        try:
+            results = _write_workloads(run, study, pulled, folder)
+        except StudyError as error:
+            results, problems = {}, [*problems, str(error)]
+        repeat = results.get("repeat")
+        if repeat and repeat["identical"] < repeat["variants"] and not names[1].startswith("arc-"):
+            problems.append("a fresh process did not repeat the scores bit for bit")
+        receipt = {
+            "version": RECEIPT_VERSION,
+            "platform": names[0],
+            "precision": names[1],
+            "complete": all(unit.closed for unit in units) and not problems,
+            "problems": list(dict.fromkeys(problems)),
+            **_provenance(study, history, names[0], pulled),
+            **results,
+            "cost": asdict(cost),
+            "attempts": [_attempt(attempt, now) for attempt in pulled.attempts],
+            "outputs": _hashes(folder),
+        }
+        write_json(folder / RECEIPT_FILE, receipt)
+        receipts.append(receipt)
+    return receipts
+
+
+def _write_workloads(run: Run, study: Study, pulled: Pulled, folder: Path) -> Receipt:
+    results: Receipt = {"gates": [_fields(gate) for gate in pulled.kinds["gate"]]}
+    scores = pulled.scores()
+    if "scoring" in study.workloads:
+        write_scores(run.inputs, scores, folder / SCORES_FILE, threshold=study.threshold)
+        prepared = job_inputs.read_prepared(run.inputs)
+        results["scoring"] = {
+            "scored": len(scores),
+            **prepared.model_dump(exclude={"shards"}),
+        }
+    if exons := pulled.latest("exon", "index"):
+        results["exons"] = _write_exons(exons, run.inputs, folder)
+    if probes := pulled.latest("memory", "length"):
+        results["memory"] = [_fields(probe) for probe in probes]
+        _write_table(folder / "memory.tsv", results["memory"])
+    if len(repeats := pulled.repeats()):
+        identical = repeats.join(scores, on=repeats.columns, how="semi")
+        results["repeat"] = {"variants": len(repeats), "identical": len(identical)}
+    return results
+
+
+def _write_exons(exons: list[Record], inputs: Path, folder: Path) -> Receipt:
+    every_label = json.loads((inputs / job_inputs.EXON_LABELS_FILE).read_text())
+    labels = np.array([every_label[exon["index"]] for exon in exons])
+    probabilities = np.array([exon["probability"] for exon in exons])
+    rows = [
+        {"index": exon["index"], "label": int(label), "probability": exon["probability"]}
+        for exon, label in zip(exons, labels, strict=True)
+    ]
+    _write_table(folder / "exons.tsv", rows)
+    embeddings = [np.frombuffer(base64.b64decode(exon["embedding"]), "<f4") for exon in exons]
+    np.save(folder / "exon-embeddings.npy", np.stack(embeddings))
+    return {
+        "positions": len(exons),
+        "auroc": auroc(probabilities, labels) if 0 < labels.sum() < len(labels) else None,
+        "accuracy": float(np.mean((probabilities >= 0.5) == labels)),
+    }
+
+
+def _provenance(study: Study, history: History, name: str, pulled: Pulled) -> Receipt:
+    platform, usage = study.platform(name), pulled.kinds["usage"]
+    seen = [attempt for attempt in pulled.attempts if attempt.seen]
+    return {
+        "run": history.run_id,
+        "provider": platform.provider,
+        "locations": sorted({attempt.location for attempt in seen}),
+        "image": getattr(platform, "image", None),
+        "host": _fields(pulled.kinds["host"][-1]) if pulled.kinds["host"] else None,
+        "model": study.model.name,
+        "random_weights": hasattr(study.model.weights, "seed"),
+        "weights": {record["name"]: record["sha256"] for record in pulled.kinds["weights"]},
+        "window": study.window,
+        "strand": study.strand,
+        "threshold": study.threshold,
+        "code_sha256": history.header["code_sha256"],
+        "inputs": history.header["inputs"],
+        "usage": {
+            key: max((each[key] for each in usage if each.get(key) is not None), default=None)
+            for key in ("peak_allocated_gib", "peak_sampled_gib", "utilisation")
+        },
+    }
+
+
+def _attempt(attempt: Attempt, now: float) -> Receipt:
+    return {
+        "job": attempt.job,
+        "shard": attempt.unit.shard,
+        "machine": attempt.machine,
+        "location": attempt.location,
+        "outcome": attempt.outcome,
+        "reason": attempt.reason,
+        "requested": attempt.requested,
+        "deadline": attempt.deadline,
+        "confirmed_gone": attempt.gone,
+        "bundle_sha256": attempt.bundle_sha256,
+        "variants": attempt.work.variants,
+        "phase_seconds": attempt.work.seconds,
+        "billed_seconds": costs.billed_parts(attempt, now),
+        "price": attempt.price and asdict(attempt.price),
+        "usd": attempt.cost(now),
+    }
+
+
+def _fields(record: Record) -> Record:
+    return {key: value for key, value in record.items() if key not in ("kind", "time")}
+
+
+def _write_table(path: Path, rows: list[Record]) -> None:
+    write_whole(path, pl.DataFrame(rows).drop("job", strict=False).write_csv(separator="\t"))
+
+
+def _hashes(folder: Path) -> dict[str, str]:
+    return {name: each for name, each in job_inputs.hashes(folder).items() if name != RECEIPT_FILE}
