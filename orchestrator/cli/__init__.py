@@ -1,0 +1,71 @@
+"""The `study` command. Each command imports what it needs when it runs, so `--help` is quick."""
+
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import records, running
+from orchestrator.errors import Exit, StudyError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    running.run,
+    running.plan,
+    running.score,
+    running.resume,
+    records.status,
+    records.logs,
+    records.cost_report,
+    records.cleanup,
+):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("study", version("evo2-study"))
+        raise typer.Exit
+
+
+@app.callback()
+def study(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Run Evo 2 variant-scoring studies on short-lived GPUs, and know what they cost.
+
+    Exit codes: 0 done, 1 a run or a check failed, 2 bad usage or input, 3 something may still be
+    billing.
+    """
+    from orchestrator.runs.reminders import unattended
+
+    if context.invoked_subcommand != "cleanup" and (jobs := unattended()):
+        names = ", ".join(each.job for each in jobs[:3]) + f" and {len(jobs) - 3} more" * (
+            len(jobs) > 3
+        )
+        print(
+            f"Warning: {names} may still be billing, and nothing is watching. "
+            "`study resume RUN` carries on; `study cleanup` deletes.",
+            file=sys.stderr,
+        )
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="study")
+    except (StudyError, OSError) as error:
+        from orchestrator.views.terminal import warn
+
+        warn(f"Error: {error}", "red")
+        sys.exit(error.exit_code if isinstance(error, StudyError) else Exit.FAILED)

@@ -1,0 +1,118 @@
+"""What `run`, `plan`, `score` and `resume` do, in the order that keeps mistakes free."""
+
+import math
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from launchers.platforms import CloudPlatform
+from orchestrator import resuming, starting
+from orchestrator.accounts import Accounts
+from orchestrator.cli.options import confirm, split
+from orchestrator.config import loading, overrides
+from orchestrator.config.sources import locate
+from orchestrator.config.study import Study
+from orchestrator.errors import InputError
+from orchestrator.execution import Finished, execute
+from orchestrator.planning.obstacles import check_choice
+from orchestrator.runs import costs, journal
+from orchestrator.runs.folder import Run
+from orchestrator.runs.history import History
+from orchestrator.variants.output import check_output
+from orchestrator.views import plan as plan_view
+from orchestrator.views import results as results_view
+from orchestrator.views.costs import show_costs
+from orchestrator.views.live import display
+from orchestrator.views.terminal import dollars, err, out, print_json, say, warn
+
+
+def study_from(given: Mapping[str, Any]) -> Study:
+    """Options that bear the name of a study's key replace it."""
+    settings = {key: value for key, value in given.items() if key in Study.model_fields}
+    settings |= {
+        "platforms": None,
+        "workloads": split(given["workloads"]),
+        "precisions": split(given["precision"]),
+        "hold_minutes": given["hold"],
+    }
+    return overrides.load(given["config"], architecture=given["architecture"], **settings)
+
+
+def preview(study: Study, platforms: Sequence[str], machines: int, json: bool) -> None:
+    names = platforms or study.platform_names()
+    with starting.draft(study, names, machines, Accounts(), together=bool(platforms)) as draft:
+        if json:
+            print_json(plan_view.as_json(draft.plan))
+        else:
+            plan_view.show_plan(draft.plan, out)
+        if platforms:
+            draft.plan.refuse_if_hopeless()
+
+
+def start(
+    study: Study,
+    platforms: Sequence[str],
+    machines: int,
+    folder: Path | None,
+    scores_to: Path | None,
+    yes: bool,
+    json: bool,
+) -> None:
+    accounts = Accounts()
+    if scores_to:
+        check_output([locate(source) for source in study.variants], scores_to)
+    with starting.checked_draft(study, platforms, machines, folder, accounts) as draft:
+        plan_view.show_plan(draft.plan, err)
+        draft.plan.refuse_if_hopeless()
+        if draft.plan.paid:
+            confirm(f"Spend up to {dollars(study.max_cost)}?", yes)
+            warn(plan_view.back_by(draft.plan), None)
+        run = draft.begin(folder, scores_to)
+    warn(f"Run: {run.folder}", "bold")
+    with journal.writing(run.folder) as record, display() as watcher:
+        finished = execute(run, study, record, platforms, accounts, watcher)
+    _conclude(finished, record.history, json)
+
+
+def carry_on(
+    folder: Path, asked: Sequence[str], max_cost: float | None, yes: bool, json: bool
+) -> None:
+    run, accounts = Run.open(folder), Accounts()
+    if max_cost is not None and not 0 <= max_cost < math.inf:
+        raise InputError("--max-cost must be a number of dollars, 0 or more.")
+    with journal.writing(run.folder) as record:
+        study, history = loading.load(run.config), record.history
+        resuming.check_unchanged(run, study, history)
+        platforms = resuming.platforms_to_resume(history, asked)
+        if platforms:
+            check_choice(study, platforms)
+        accounts.require(study.platform(name).provider for name in platforms)
+        resuming.check_accounts(history, accounts)
+        cap = history.max_cost if max_cost is None else max_cost
+        if rented := [n for n in platforms if isinstance(study.platform(n), CloudPlatform)]:
+            spent = dollars(costs.total([history], time.time()).all_in_usd)
+            confirm(
+                f"Finish {', '.join(rented)}, on new machines wherever the old ones are gone? "
+                f"{spent} of the {dollars(cap)} cap is spent.",
+                yes,
+            )
+        record.record("budget", max_cost=cap)
+        starting.save_config(run, study, platforms)
+        with display() as watcher:
+            finished = execute(run, study, record, platforms, accounts, watcher)
+    _conclude(finished, history, json)
+
+
+def _conclude(finished: Finished, history: History, json: bool) -> None:
+    if json:
+        print_json(results_view.as_json(finished))
+    else:
+        results_view.show_results(finished)
+        show_costs(costs.by_platform(history, time.time()), costs.total([history], time.time()))
+        if finished.run.report.exists():
+            say(f"Report: {finished.run.report}", "bold")
+    results_view.show_problems(finished)
+    raise typer.Exit(finished.exit_code)

@@ -1,0 +1,53 @@
+"""Options and questions that several commands share."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.errors import InputError, StudyError
+
+
+def _option(metavar: str, help: str, *names: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(*names, metavar=metavar, help=help)
+    return option
+
+
+Config = Annotated[
+    str | None,
+    _option(
+        "NAME|FILE", "demo, brca1, precision, article or a file. [default: study.json, else brca1]"
+    ),
+]
+Platforms = Annotated[str | None, _option("A,B", "Such as local, P3 or runpod-h100.")]
+Workloads = Annotated[str | None, _option("A,B", "Of forward, scoring, exons, memory, repeat.")]
+Reference = Annotated[Path | None, _option("FASTA", "The genome, or a region of it.")]
+Model = Annotated[str | None, _option("NAME|FILE", "Such as evo2_7b, or a checkpoint.")]
+Architecture = Annotated[Path | None, _option("YML", "The checkpoint's shape, in Arc's format.")]
+Window = Annotated[int | None, _option("N", "Bases around each variant.")]
+Precision = Annotated[str | None, _option("A,B", "fast, precise, arc-bf16, arc-fp32 or arc-fp8.")]
+Strand = Annotated[str | None, _option("forward|both", "`both` averages the two strands.")]
+MaxCost = Annotated[float | None, _option("USD", "Cap on the whole run, retries included.")]
+Hold = Annotated[float | None, _option("MINUTES", "How long a finished machine waits for you.")]
+Machines = Annotated[int, _option("N", "Split the scoring between N machines on each platform.")]
+Output = Annotated[Path | None, _option("DIR", "The run's folder. [default: new, under results/]")]
+Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
+RunFolders = Annotated[
+    list[Path] | None, typer.Argument(metavar="[RUN]...", help="[default: all under results/]")
+]
+
+
+def split(names: str | None) -> list[str]:
+    return (names or "").replace(",", " ").split()
+
+
+def confirm(question: str, yes: bool) -> None:
+    if yes:
+        return
+    if not sys.stdin.isatty():
+        raise InputError(f"{question} There is no terminal to ask on, so add --yes.")
+    if not typer.confirm(question, err=True):
+        raise StudyError("Nothing was done.")

@@ -1,0 +1,102 @@
+"""The commands that look back at runs, and the one that tidies up after them."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import options
+from orchestrator.errors import Exit, InputError
+
+
+def status(folders: options.RunFolders = None, json: options.Json = False) -> None:
+    """Show what is running, and how far each run got."""
+    from orchestrator.runs.folder import find_runs, runs_with_machines
+    from orchestrator.runs.status import standings
+    from orchestrator.views.status import show_standings
+    from orchestrator.views.terminal import print_json
+
+    runs = find_runs(folders or [], also=[] if folders else runs_with_machines())
+    rows = [row for run in runs for row in standings(run, time.time())]
+    (print_json if json else show_standings)(rows)
+
+
+def logs(
+    folder: options.RunFolder,
+    platforms: options.Platforms = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run ends.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Print what a run's jobs printed, as far as it has been pulled."""
+    from orchestrator.runs.folder import Run
+    from orchestrator.views.logs import show_logs
+
+    show_logs(Run.open(folder), options.split(platforms), follow=follow, json=json)
+
+
+def cost_report(
+    folders: options.RunFolders = None,
+    reconcile: Annotated[
+        bool, typer.Option("--reconcile", help="Compare with what Runpod has really billed.")
+    ] = False,
+    json: options.Json = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print CSV.")] = False,
+) -> None:
+    """Show billed time, cost, and cost per 1,000 variants."""
+    from orchestrator.runs import costs
+    from orchestrator.runs.folder import find_runs
+    from orchestrator.views import costs as view
+    from orchestrator.views.terminal import print_json, say
+
+    if csv and (json or reconcile):
+        raise InputError("--csv cannot be combined with --json or --reconcile.")
+    histories, now = [run.history() for run in find_runs(folders or [])], time.time()
+    rows = [cost for history in histories for cost in costs.by_platform(history, now)]
+    total, charges = costs.total(histories, now), None
+    if reconcile:
+        from orchestrator.runs.billing import charges_of
+
+        charges = charges_of(histories, now)
+    if json:
+        print_json({"platforms": rows, "total": total, "reconciled": charges})
+    elif csv:
+        view.write_csv([*rows, total])
+    elif not rows:
+        say("There are no runs under results/ yet.")
+    else:
+        view.show_costs(rows, total)
+        if charges is not None:
+            view.show_charges(charges)
+
+
+def cleanup(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Delete just these, even if they would be spared.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list.")] = False,
+    yes: options.Yes = False,
+    json: options.Json = False,
+) -> None:
+    """Find and delete leftover machines on every provider.
+
+    Deletes yours whose run is not alive, after saving their results, and any of this tool's that
+    are past their deadline.
+    """
+    from orchestrator.accounts import Accounts
+    from orchestrator.cleanup import survey, sweep
+    from orchestrator.views import cleanup as view
+    from orchestrator.views.live import display
+    from orchestrator.views.terminal import count, err, out, print_json
+
+    accounts, stuck = Accounts(), []
+    found = survey(accounts, names or [])
+    view.show_survey(found, err if json else out)
+    if not dry_run:
+        if found.doomed:
+            options.confirm(f"Delete {count(len(found.doomed), 'resource')}?", yes)
+        with display() as watcher:
+            stuck = sweep(found, accounts, names or [], watcher)
+    if json:
+        print_json(view.as_json(found, stuck, dry_run))
+    view.show_outcome(found, stuck, dry_run, err if json else out)
+    raise typer.Exit(Exit.STILL_BILLING if stuck or found.unlisted else Exit.DONE)

@@ -1,0 +1,72 @@
+"""Costs, as tables for people and as CSV for spreadsheets."""
+
+import csv
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING
+
+from orchestrator.runs.costs import BILLED_PARTS, Cost
+from orchestrator.views.terminal import dollars, duration, say, show, table
+
+if TYPE_CHECKING:
+    from orchestrator.runs.billing import Charge
+
+
+def show_costs(rows: Sequence[Cost], total: Cost) -> None:
+    several_runs = len({cost.run for cost in rows}) > 1
+    named = [(f"{c.run} " * several_runs + f"{c.platform} {c.precision}", c) for c in rows]
+    named += [("Total", total)] * (len(rows) > 1)
+    for headers, cells in (
+        (("Estimated cost", "All-in", "Fixed", "Per variant", "Per hour", "Attempts"), _money),
+        (("Billed time", "In all", "Boot", "Weights", "Scoring", "Other", "Teardown"), _time),
+        (("Per 1,000 variants", "Scoring", "No shared sites", "All-in", "Windows/s"), _rates),
+    ):
+        lines = [(name, *cells(cost)) for name, cost in named]
+        show(table(headers, lines, right=range(1, len(headers))))
+        say()
+    sources = (f"{c.platform}: {c.price_source}, {c.price_date}" for c in rows if c.price_source)
+    say(f"Hourly prices include the disk. {'. '.join(dict.fromkeys(sources))}".strip())
+    if total.still_billing:
+        say("Some machines are not confirmed deleted, so these costs may still grow.", "yellow")
+
+
+def write_csv(rows: Sequence[Cost]) -> None:
+    writer = csv.DictWriter(sys.stdout, [field.name for field in fields(Cost)], lineterminator="\n")
+    writer.writeheader()
+    for cost in rows:
+        writer.writerow({key: _cell(cost, key, value) for key, value in asdict(cost).items()})
+
+
+def _cell(cost: Cost, key: str, value: object) -> object:
+    if value is None:
+        return "unknown" if "usd" in key and cost.all_in_usd is None else ""
+    formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{value}" if formula else value
+
+
+def _money(cost: Cost) -> tuple[str, ...]:
+    amounts = cost.all_in_usd, cost.fixed_usd, cost.usd_per_variant, cost.usd_per_hour
+    failed = f" ({cost.failed_attempts} failed)" if cost.failed_attempts else ""
+    return (*(_dollars(cost, amount) for amount in amounts), f"{cost.attempts}{failed}")
+
+
+def _time(cost: Cost) -> tuple[str, ...]:
+    return tuple(duration(getattr(cost, f"{part}_seconds")) for part in ("billed", *BILLED_PARTS))
+
+
+def _rates(cost: Cost) -> tuple[str, ...]:
+    amounts = cost.usd_per_1000_scoring, cost.usd_per_1000_unshared, cost.usd_per_1000_all_in
+    speed = f"{cost.windows_per_second:.2f}" if cost.windows_per_second else "-"
+    return (*(_dollars(cost, amount) for amount in amounts), speed)
+
+
+def _dollars(cost: Cost, amount: float | None) -> str:
+    """A rate of nothing scored is a dash; only a missing price is unknown."""
+    return "-" if amount is None and cost.all_in_usd is not None else dollars(amount)
+
+
+def show_charges(charges: Sequence["Charge"]) -> None:
+    rows = [(c.job, dollars(c.estimated_usd), dollars(c.billed_usd), c.note) for c in charges]
+    say()
+    show(table(("Machine", "Estimated", "Billed", ""), rows, right=(1, 2)))

@@ -1,0 +1,85 @@
+"""What a run found, once it has ended."""
+
+import shlex
+from collections.abc import Iterator
+
+from orchestrator.execution import Finished
+from orchestrator.runs.results import SCORES_FILE, Receipt
+from orchestrator.views.terminal import count, say, show, table, warn
+
+VERDICTS = {True: "passed", False: "FAILED", None: "unverified"}
+
+
+def as_json(finished: Finished) -> dict[str, object]:
+    return {
+        "run": finished.run.folder,
+        "exit_code": finished.exit_code,
+        "output": finished.scores_to,
+        "problem": finished.problem,
+        "still_billing": [attempt.job for attempt in finished.still_billing],
+        "platforms": finished.receipts,
+    }
+
+
+def show_results(finished: Finished) -> None:
+    for receipt in finished.receipts:
+        state = "complete" if receipt["complete"] else "NOT COMPLETE"
+        say()
+        show(table((f"{receipt['platform']} {receipt['precision']}", state), _lines(receipt)))
+        if receipt.get("scoring", {}).get("scored"):
+            folder = finished.run.results(receipt["platform"], receipt["precision"])
+            say(f"Scores: {folder / SCORES_FILE}")
+    say()
+    if any(receipt["random_weights"] for receipt in finished.receipts):
+        say("This model's weights are random: its scores mean nothing biologically.")
+    else:
+        say("Scores are uncalibrated ranks, not diagnoses. A lower delta is more damaging.")
+    if finished.scores_to:
+        say(f"Wrote {finished.scores_to}", "bold")
+    say()
+
+
+def show_problems(finished: Finished) -> None:
+    problems = [f"{r['platform']}: {each}" for r in finished.receipts for each in r["problems"]]
+    for problem in filter(None, [*problems, finished.problem]):
+        warn(problem, "red")
+    if problems:
+        run = shlex.quote(str(finished.run.folder))
+        warn(
+            f"Output: `study logs {run}`. Carry on: `study resume {run}`.",
+            None,
+        )
+    for attempt in finished.still_billing:
+        where = f"{attempt.provider}, {attempt.location}, id {attempt.machine or 'unknown'}"
+        warn(f"{attempt.job} ({where}) MAY STILL BE BILLING. Run `study cleanup`.", "bold red")
+
+
+def _lines(receipt: Receipt) -> Iterator[tuple[str, str]]:
+    # Each machine takes the gates; a failure on any of them is the one to show.
+    gates = sorted(receipt.get("gates", []), key=lambda gate: gate["passed"] is False)
+    for gate in {(gate["name"], gate.get("model")): gate for gate in gates}.values():
+        yield f"Gate: {gate['name']}", f"{VERDICTS[gate['passed']]}: {gate['summary']}"
+    if scoring := receipt.get("scoring"):
+        skipped = "".join(
+            f"; {count(n, 'row')} not scored ({why})" for why, n in scoring["skipped"].items()
+        )
+        yield (
+            "Scoring",
+            f"{scoring['scored']:,} of {count(scoring['variants'], 'variant')}{skipped}",
+        )
+    if exons := receipt.get("exons"):
+        auroc = "" if exons["auroc"] is None else f", AUROC {exons['auroc']:.4f}"
+        yield (
+            "Exons",
+            f"{count(exons['positions'], 'position')}{auroc}, accuracy {exons['accuracy']:.4f}",
+        )
+    if probes := receipt.get("memory"):
+        yield "Memory", "; ".join(f"{probe['length']:,} bases: {_fit(probe)}" for probe in probes)
+    if repeat := receipt.get("repeat"):
+        yield "Repeat", f"{repeat['identical']} of {repeat['variants']} identical bit for bit"
+
+
+def _fit(probe: Receipt) -> str:
+    if not probe["fits"]:
+        return "out of memory"
+    return "fits" if probe["peak_gib"] is None else f"{probe['peak_gib']:.1f} GiB"

@@ -1,0 +1,80 @@
+"""Printing. Users' and providers' text stays text: no markup is read and no escape gets through."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, is_dataclass
+from datetime import datetime
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+
+def plain(text: object) -> str:
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", str(text))
+
+
+def say(text: object = "", style: str | None = None, console: Console = out) -> None:
+    console.print(plain(text), style=style, soft_wrap=True)
+
+
+def warn(text: object, style: str | None = "yellow") -> None:
+    say(text, style, err)
+
+
+def table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], right: Sequence[int] = ()
+) -> Table:
+    """`right` lists the columns of numbers."""
+    grid = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for index, header in enumerate(headers):
+        grid.add_column(
+            plain(header), justify="right" if index in right else "left", overflow="fold"
+        )
+    for row in rows:
+        grid.add_row(*map(plain, row))
+    return grid
+
+
+def show(grid: Table, console: Console = out) -> None:
+    if not console.is_terminal:
+        console.width = 500  # a file or a pipe has no edge to fold at
+    console.print(grid)
+
+
+def print_json(value: object) -> None:
+    json.dump(value, sys.stdout, indent=2, default=_jsonable)
+    print()
+
+
+def dollars(amount: float | None) -> str:
+    if amount is None:
+        return "unknown"
+    return (
+        f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.2g}".replace("e-0", "e-")
+    )
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h" if seconds < 72 * 3600 else f"{seconds / 86400:.0f} days"
+
+
+def moment(epoch: float) -> str:
+    return datetime.fromtimestamp(epoch).astimezone().strftime("%a %d %b %H:%M %Z")
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _jsonable(value: object) -> object:
+    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else str(value)
