@@ -89,4 +89,4 @@ class JobSpec:
 
 
 def _checkpoint(fields: dict[str, Any]) -> Checkpoint:
-    return Checkpoint(**fields | {"weights": Weights(**fields["weights"])})
+    return Checkpoint(weights=Weights(**fields.pop("weights")), **fields)

@@ -49,7 +49,6 @@ class Supervisor:
         self._phase = ""
 
     def run(self) -> None:
-        self._enter("weights")
         scoring = "scoring" in self._wanted
         self._workers = [self._start(index) for index in range(len(self._gpus) if scoring else 1)]
         self._order_supplies()
@@ -92,7 +91,7 @@ class Supervisor:
                 self._supplies.package("safetensors")
 
     def _open_devices(self) -> list[str]:
-        """Record the host, and return the UUIDs of the GPUs in use."""
+        """Record the host, the first record of each start, and return the UUIDs of the GPUs in use."""
         hosts = ask(self._workers, "open")
         uuids = [uuid for host in hosts if (uuid := host.pop("uuid"))]
         self._record("host", **hosts[0], gpus=len(uuids), driver=driver_version())

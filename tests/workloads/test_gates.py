@@ -1,0 +1,146 @@
+import math
+from dataclasses import replace
+
+import pytest
+
+from tests.workloads.jobs import (
+    CHECKPOINT,
+    PROMPTS,
+    FakeModel,
+    checksum_score,
+    recorded,
+    scores,
+    snv_spans,
+    write_job,
+    write_spans,
+)
+from workloads.errors import JobError
+from workloads.gates import Gates
+from workloads.job import PANEL_FILE, PROMPTS_FILE, Panel, Weights
+from workloads.scoring import run_scoring
+
+LOSSES = [-checksum_score(prompt.encode()) for prompt in PROMPTS]
+MEAN = sum(LOSSES) / 4
+REAL = replace(CHECKPOINT, name="real", weights=Weights(sha256="0" * 64))
+
+
+def run_gates(folder, model=None, on_gpu=False, **changes):
+    """The gates' verdicts by name, and the error that stopped them."""
+    spec = write_job(folder, **changes)
+    gates = Gates(model or FakeModel(), spec.checkpoint, spec, folder, on_gpu)
+    message = None
+    try:
+        gates.check_losses()
+        gates.check_variants()
+    except JobError as error:
+        message = str(error)
+    verdicts = {record["name"]: record["passed"] for record in recorded(folder, "gate")}
+    assert (False in verdicts.values()) == bool(message)
+    return verdicts, message
+
+
+@pytest.mark.parametrize(
+    ("precision", "off_by", "passed"),
+    [
+        ("fast", 1.9e-3, True),
+        ("fast", -2.1e-3, False),
+        ("arc-bf16", 0.9e-3, True),
+        ("arc-bf16", 1.1e-3, False),
+    ],
+)
+def test_arcs_test(tmp_path, precision, off_by, passed):
+    checkpoint = replace(REAL, mean_loss=MEAN + off_by, mean_loss_tolerance=2e-3)
+    verdicts, _ = run_gates(tmp_path, checkpoint=checkpoint, precision=precision)
+    assert verdicts == {"arc-test": passed}
+
+
+@pytest.mark.parametrize(("precision", "other"), [("fast", "precise"), ("precise", "arc-fp32")])
+def test_a_failed_gate_names_the_precision_to_try(tmp_path, precision, other):
+    _, message = run_gates(tmp_path, checkpoint=replace(REAL, mean_loss=0.3), precision=precision)
+    assert message.endswith(f"Try --precision {other}.")
+
+
+def test_prompts_take_the_prefix_and_suffix_path(tmp_path):
+    model = FakeModel()
+    run_gates(tmp_path, model, checkpoint=replace(REAL, mean_loss=MEAN))
+    assert [window.decode() for window in model.windows] == PROMPTS
+    assert all(site.prefix and site.suffixes[0] for site in model.sites)
+
+
+@pytest.mark.parametrize(
+    ("precision", "off_by", "passed", "flagged"),
+    [
+        ("precise", 1e-5, True, False),
+        ("precise", 3e-5, True, True),
+        ("fast", 4e-4, True, False),
+        ("fast", 6e-4, False, False),
+    ],
+)
+def test_each_published_float32_loss(tmp_path, precision, off_by, passed, flagged):
+    losses = [*LOSSES[:3], LOSSES[3] + off_by]
+    checkpoint = replace(REAL, mean_loss=MEAN, float32_losses=losses)
+    verdicts, _ = run_gates(tmp_path, checkpoint=checkpoint, precision=precision)
+    assert verdicts == {"arc-test": True, "float32-losses": passed}
+    record = recorded(tmp_path, "gate")[-1]
+    assert (record["distance"], record["flagged"]) == (pytest.approx(off_by), flagged)
+
+
+def test_arcs_code_is_held_to_arcs_test_alone(tmp_path):
+    checkpoint = replace(REAL, mean_loss=MEAN, float32_losses=[0.0] * 4)
+    verdicts, _ = run_gates(tmp_path, on_gpu=True, checkpoint=checkpoint, precision="arc-bf16")
+    assert verdicts == {"arc-test": True}
+
+
+def test_a_model_with_no_published_loss_is_unverified_and_needs_no_prompts(tmp_path):
+    spec = write_job(tmp_path, checkpoint=REAL)
+    (tmp_path / PROMPTS_FILE).unlink()
+    Gates(FakeModel(), REAL, spec, tmp_path, on_gpu=False).check_losses()
+    assert [record["passed"] for record in recorded(tmp_path, "gate")] == [None]
+
+
+@pytest.mark.parametrize(("off_by", "passed"), [(1e-5, True), (3e-5, False)])
+def test_a_seeded_model_against_its_own_float32_pass(tmp_path, off_by, passed):
+    model = FakeModel(precise=FakeModel(lambda window: checksum_score(window) + off_by))
+    assert run_gates(tmp_path, model)[0] == {"own-float32": passed}
+
+
+@pytest.mark.parametrize("checkpoint", [CHECKPOINT, REAL, replace(REAL, mean_loss=MEAN)])
+def test_a_loss_that_is_not_finite_fails(tmp_path, checkpoint):
+    _, message = run_gates(tmp_path, FakeModel(lambda _: math.nan), checkpoint=checkpoint)
+    assert "not finite" in message
+
+
+@pytest.mark.parametrize(
+    ("window", "length", "share", "passed"),
+    [(32, 32, 0.9, True), (32, 32, 1.1, False), (8192, 400, 0.9, True), (8192, 400, 1.1, False)],
+)
+def test_fast_against_precise_scales_with_the_window(tmp_path, window, length, share, passed):
+    reference = snv_spans()[0].sequence.encode()
+    error = share * 3e-5 * math.sqrt(8192 / length)
+    fast = FakeModel(lambda each: checksum_score(each) + error * (each in reference), FakeModel())
+    verdicts, _ = run_gates(tmp_path, fast, on_gpu=True, checkpoint=REAL, window=window)
+    assert verdicts["fast-against-precise"] is passed
+
+
+def test_fast_is_checked_even_in_a_job_with_no_variants(tmp_path):
+    fast = FakeModel(lambda _: -1.0, FakeModel())
+    verdicts, _ = run_gates(tmp_path, fast, on_gpu=True, checkpoint=REAL, spans=[])
+    assert verdicts["fast-against-precise"] is False
+
+
+@pytest.mark.parametrize(
+    ("change", "passed"),
+    [
+        (lambda deltas: [*deltas[:-1], deltas[-1] + 0.9e-5], True),
+        (lambda deltas: [*deltas[:-1], deltas[-1] - 1.1e-5], False),
+        (lambda deltas: [*deltas, 0.0], False),
+    ],
+)
+def test_every_variant_of_the_panel_must_be_reproduced(tmp_path, change, passed):
+    earlier = tmp_path / "earlier"
+    run_scoring(FakeModel(), write_job(earlier), earlier)
+    deltas = [alt - ref for _, ref, alt in scores(earlier)]
+    write_spans(tmp_path / PANEL_FILE, snv_spans())
+    verdicts, _ = run_gates(tmp_path, spans=[], panel=Panel(change(deltas), 1e-5))
+    assert verdicts["panel"] is passed
+    assert not scores(tmp_path)

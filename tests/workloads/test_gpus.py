@@ -1,0 +1,54 @@
+import os
+
+import pytest
+
+from workloads.gpus import Sampler, driver_version, visible_gpus
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    """Puts a stand-in first on the path, which prints what it was last given."""
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+    def answer(output, code=0):
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '%s' '{output}'\nexit {code}\n")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [
+        (None, ["GPU-a", "GPU-b"]),
+        ("3", ["3"]),
+        ("2, GPU-b", ["2", "GPU-b"]),
+        ("0,-1,1", ["0"]),
+        ("", []),
+        ("NoDevFiles", []),
+    ],
+)
+def test_only_the_gpus_given_to_the_job_are_used(nvidia_smi, monkeypatch, listed, expected):
+    nvidia_smi("GPU-a\nGPU-b\n")
+    if listed is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    assert visible_gpus() == expected
+
+
+def test_samples_are_of_the_jobs_own_gpus(nvidia_smi):
+    sampler = Sampler(["GPU-a", "GPU-b"])
+    nvidia_smi("GPU-a, 20480, 0\nGPU-b, 1024, 0\nGPU-other, 81000, 100\n")
+    sampler.sample()
+    sampler.restart_utilisation()
+    for output in ("GPU-a, 1024, 90\nGPU-b, 2048, 100\n", "GPU-a, [N/A], [N/A]\n", "\n"):
+        nvidia_smi(output)
+        sampler.sample()
+    assert (sampler.peak_gib(), sampler.utilisation()) == (20, 95)
+
+
+def test_a_failing_nvidia_smi_gives_no_figures(nvidia_smi):
+    nvidia_smi("Failed to initialize NVML: Unknown Error\n", code=255)
+    sampler = Sampler(["GPU-a"])
+    sampler.sample()
+    assert (visible_gpus(), driver_version(), sampler.peak_gib()) == ([], None, None)
