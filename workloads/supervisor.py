@@ -91,7 +91,7 @@ class Supervisor:
                 self._supplies.package("safetensors")
 
     def _open_devices(self) -> list[str]:
-        """Record the host, the first record of each start, and return the UUIDs of the GPUs in use."""
+        """Write the record that marks each start. Returns the UUIDs of the GPUs in use."""
         hosts = ask(self._workers, "open")
         uuids = [uuid for host in hosts if (uuid := host.pop("uuid"))]
         self._record("host", **hosts[0], gpus=len(uuids), driver=driver_version())

@@ -1,0 +1,224 @@
+"""`python -m workloads` as a launcher starts it, with the real engine."""
+
+import csv
+import hashlib
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import yaml
+
+import workloads
+from tests.workloads.hub import serve_hub
+from tests.workloads.jobs import CHECKPOINT, recorded, scores, snv_spans, write_job
+from workloads import records
+from workloads.job import ASSETS_FOLDER, EXONS_FILE, Checkpoint, Exons, Weights
+from workloads.spans import Span, Variant
+
+ALL_FIVE = ["forward", "scoring", "exons", "memory", "repeat"]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="finds processes through /proc")
+
+
+@contextmanager
+def started(folder, **environment):
+    package = Path(workloads.__file__).parent
+    shutil.copytree(package, folder / "workloads", dirs_exist_ok=True)
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | environment
+    with subprocess.Popen([sys.executable, "-m", "workloads"], cwd=folder, env=environment) as job:
+        try:
+            yield job
+        finally:
+            job.kill()
+
+
+def run(folder, **environment):
+    with started(folder, **environment) as job:
+        return job.wait()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def has(folder, kind):
+    return any(records.read(folder / records.RECORDS_FILE, kind))
+
+
+def column(folder, kind, field):
+    return [record[field] for record in recorded(folder, kind)]
+
+
+def children_of(job):
+    return list(map(int, Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()))
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def failure(folder):
+    last = recorded(folder)[-1]
+    assert last["kind"] == "failed"
+    return last["message"], last["retry"]
+
+
+@pytest.fixture(scope="module")
+def whole_job(tmp_path_factory):
+    """All five workloads. The hub holds the classifier back until scoring has ended."""
+    folder = tmp_path_factory.mktemp("job")
+    shapes = {"0.weight": (1024, 128), "0.bias": (1024,), "2.weight": (1, 1024), "2.bias": (1,)}
+    classifier = {f"fc_layers.{name}": np.zeros(shape, "f4") for name, shape in shapes.items()}
+    asked_early = threading.Event()
+
+    def hold_back(_):
+        if not has(folder, "scores"):
+            asked_early.set()
+        wait_until(lambda: has(folder, "usage") or has(folder, "failed"))
+
+    with serve_hub() as hub:
+        hub.before_download = hold_back
+        weights = hub.publish("model.safetensors", safetensors.numpy.save(classifier))
+        exons = Exons(replace(CHECKPOINT, name="base", weights=Weights(seed=2)), 2, weights)
+        write_job(
+            folder, workloads=ALL_FIVE, exons=exons, memory_lengths=[64, 300], repeat_variants=4
+        )
+        (folder / EXONS_FILE).write_text(json.dumps([["acgtac", "ttgacg"]] * 2))
+        assert run(folder, HF_ENDPOINT=hub.endpoint, HF_HOME=str(folder / "cache")) == 0
+    assert asked_early.is_set()
+    return folder
+
+
+def test_all_five_workloads(whole_job):
+    assert " ".join(column(whole_job, "phase", "name")) == (
+        "weights gates scoring weights gates exons weights repeat memory"
+    )
+    assert sorted(column(whole_job, "done", "workload")) == sorted(ALL_FIVE)
+    assert column(whole_job, "host", "gpu") == [None]
+    assert column(whole_job, "weights", "name") == ["demo", "base", "exon classifier"]
+    assert column(whole_job, "gate", "checkpoint") == ["demo", "base"]
+    assert column(whole_job, "gate", "passed") == [True, True]
+    assert [id for id, _, _ in scores(whole_job)] == list(range(18))
+    assert scores(whole_job, "repeat") == scores(whole_job)[:4]
+    assert column(whole_job, "exon", "probability") == [0.5, 0.5]
+    assert column(whole_job, "memory", "fits") == [True, True]
+
+
+def test_a_restart_runs_the_gates_and_only_what_has_no_record(whole_job, tmp_path):
+    shutil.copytree(whole_job, tmp_path, dirs_exist_ok=True)
+    first, *later = recorded(whole_job, "scores")
+    lost = [
+        *later,
+        *(each for each in recorded(whole_job, "done") if each["workload"] == "scoring"),
+    ]
+    kept = [record for record in recorded(whole_job) if record not in lost]
+    torn = records.encode(later[0])[:-20]
+    (tmp_path / records.RECORDS_FILE).write_bytes(b"".join(map(records.encode, kept)) + torn)
+
+    assert run(tmp_path) == 0
+    assert scores(tmp_path) == scores(whole_job)
+    added = recorded(tmp_path)[len(kept) :]
+    assert added[0]["kind"] == "host"
+    assert {record["kind"] for record in added} == {
+        *("host", "phase", "weights", "gate", "scores", "usage", "done")
+    }
+    assert not set(first["ids"]) & {id for record in added for id in record.get("ids", [])}
+
+
+def test_each_visible_gpu_gets_a_worker_with_gates_of_its_own(whole_job, tmp_path):
+    write_job(tmp_path)
+    assert run(tmp_path, CUDA_VISIBLE_DEVICES="30,31") == 0
+    assert sorted(column(tmp_path, "gate", "worker")) == [0, 1]
+    assert column(tmp_path, "phase", "name") == ["weights", "gates", "scoring"]
+    assert scores(tmp_path) == scores(whole_job)
+    assert recorded(tmp_path)[-1]["workload"] == "scoring"
+
+
+def test_a_failed_gate_stops_the_job_before_any_score(tmp_path):
+    write_job(tmp_path, workloads=["scoring"], checkpoint=replace(CHECKPOINT, mean_loss=0.35))
+    assert run(tmp_path) == 1
+    message, retry = failure(tmp_path)
+    assert "failed the arc-test gate" in message
+    assert not retry
+    assert not has(tmp_path, "scores")
+    assert not has(tmp_path, "done")
+
+
+def test_a_job_that_needs_a_gpu_neither_uses_the_cpu_nor_waits_for_its_weights(tmp_path):
+    ended = threading.Event()
+    with serve_hub() as hub:
+        hub.before_download = lambda _: ended.wait()
+        weights = hub.publish("model.pt", b"weights")
+        write_job(tmp_path, needs_gpu=True, checkpoint=replace(CHECKPOINT, weights=weights))
+        assert run(tmp_path, HF_ENDPOINT=hub.endpoint, HF_HUB_DOWNLOAD_TIMEOUT="1000") == 1
+        ended.set()
+    assert "needs a GPU" in failure(tmp_path)[0]
+    assert not has(tmp_path, "gate")
+
+
+@linux_only
+def test_a_killed_worker_is_worth_another_machine(tmp_path):
+    write_job(tmp_path)
+    with started(tmp_path) as job:
+        wait_until(lambda: children_of(job))
+        os.kill(children_of(job)[0], signal.SIGKILL)
+        assert job.wait() == 1
+    message, retry = failure(tmp_path)
+    assert "SIGKILL" in message
+    assert retry
+
+
+@linux_only
+def test_a_busy_worker_ends_with_its_supervisor(tmp_path):
+    write_job(tmp_path, snv_spans(200, 30))
+    with started(tmp_path) as job:
+        wait_until(lambda: has(tmp_path, "scores"))
+        (worker,) = children_of(job)
+    wait_until(lambda: not is_running(worker))
+    assert len(scores(tmp_path)) < 200 * 30 * 3
+
+
+def test_the_supervisor_imports_no_torch():
+    check = "import sys, workloads.supervisor; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_scores_of_a_checkpoint_file_are_those_of_arcs_code(data, tmp_path):
+    model = data / "parity/ordinary"
+    sequence = "".join((data / "GRCh37_17_41100001-41300000.fa").read_text().split()[1:])
+    with (model / "expected.tsv").open() as table:
+        rows = list(csv.DictReader(table, delimiter="\t"))[17:21]  # one variant of each kind
+    spans = []
+    for id, row in enumerate(rows):
+        at = int(row["pos"]) - 41_100_001
+        variant = Variant(id, 4224, row["ref"], row["alt"])
+        spans.append(Span(sequence[at - 4224 : at + 4224], [variant]))
+
+    sha256 = hashlib.sha256((model / "model.pt").read_bytes()).hexdigest()
+    architecture = yaml.safe_load((model / "architecture.yml").read_text())
+    checkpoint = Checkpoint("ordinary", architecture, Weights(sha256=sha256))
+    write_job(tmp_path, spans, window=8192, checkpoint=checkpoint)
+    (tmp_path / ASSETS_FOLDER).mkdir()
+    (tmp_path / ASSETS_FOLDER / sha256).symlink_to(model / "model.pt")
+
+    assert run(tmp_path) == 0
+    assert column(tmp_path, "gate", "passed") == [None]
+    for row, (_, ref, alt) in zip(rows, scores(tmp_path), strict=True):
+        assert ref == pytest.approx(float(row["ref_score"]), abs=2e-6)
+        assert alt - ref == pytest.approx(float(row["delta"]), abs=5e-7)
