@@ -17,6 +17,7 @@ import fcntl
 import hashlib
 import json
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -90,6 +91,13 @@ class Runner:
     def has(self, file: str) -> bool:
         return (self.base / file).exists()
 
+    def wants(self, file: str, size: int) -> bool:
+        part = self.base / f"{file}.upload"
+        room = shutil.disk_usage(self.base).free + (part.stat().st_size if part.exists() else 0)
+        if not self.has(file) and size > room:
+            raise RuntimeError(f"there is no room for {size / 1e9:.1f} GB more; raise `disk_gb`")
+        return not self.has(file)
+
     def write(self, file: str, offset: int, size: int) -> None:
         """Copy `size` bytes that follow the request into an unfinished upload."""
         part = self.base / f"{file}.upload"
@@ -102,6 +110,8 @@ class Runner:
 
     def accept(self, file: str, sha256: str) -> None:
         part = self.base / f"{file}.upload"
+        if self.has(file):  # through a connection that was given up for lost
+            return
         digest = hashlib.sha256()
         with part.open("rb") as source:
             while block := source.read(BLOCK):

@@ -1,0 +1,95 @@
+"""A pod's first process: deletes the pod when its time is up. Standard library only.
+
+Runpod has no time limit of its own, and restarts a container that exits, so this never exits.
+Its one argument is the text of the script that sets the pod up and then becomes sshd.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+TICK_SECONDS = 0.2
+LONGEST_PAUSE_SECONDS = 60
+
+
+def call(method: str, path: str, body: object = None) -> str:
+    """What went wrong, or nothing. The key is the one that Runpod gives to this pod."""
+    try:
+        request = urllib.request.Request(
+            os.environ["STUDY_API_URL"] + path,
+            data=None if body is None else json.dumps(body).encode(),
+            method=method,
+            headers={
+                "Authorization": f"Bearer {os.environ['RUNPOD_API_KEY']}",
+                "Content-Type": "application/json",
+                "User-Agent": "evo2-study-watchdog",
+            },
+        )
+        urllib.request.urlopen(request, timeout=20).close()
+    except Exception as error:
+        return f"HTTP {error.code}" if hasattr(error, "code") else type(error).__name__
+    return ""
+
+
+def report_access(base: Path, pod: str) -> None:
+    note = "The pod's watchdog can read its own pod."
+    if problem := call("GET", f"/v2/pods/{pod}"):
+        note = (
+            f"Warning: the pod's watchdog cannot read its own pod ({problem}), so it may be unable"
+            " to delete it. Stay connected, or run `study cleanup` afterwards."
+        )
+    print(note)
+    (base / "note").write_text(note)
+
+
+def delete_for_ever(pod: str) -> None:
+    """Only the end of this process shows that a delete worked."""
+    mutation = {"query": f"mutation {{ podTerminate(input: {{podId: {json.dumps(pod)}}}) }}"}
+    pause = 1
+    while True:
+        problems = call("DELETE", f"/v2/pods/{pod}"), call("POST", "/graphql", mutation)
+        with suppress(OSError):
+            print("Time is up, and the pod was asked to be deleted.", *problems)
+        time.sleep(pause)
+        pause = min(2 * pause, LONGEST_PAUSE_SECONDS)
+
+
+def set_up(base: Path, pod: str, script: str) -> "subprocess.Popen[bytes]":
+    base.mkdir(parents=True, exist_ok=True)
+    threading.Thread(target=report_access, args=(base, pod), daemon=True).start()
+    return subprocess.Popen(["bash", "-c", script, "pod.sh", sys.executable])
+
+
+def reap() -> set[int]:
+    """Process 1 inherits every orphan."""
+    ended = set()
+    with suppress(ChildProcessError):
+        while child := os.waitpid(-1, os.WNOHANG)[0]:
+            ended.add(child)
+    return ended
+
+
+def main() -> None:
+    deadline, hold = float(os.environ["STUDY_DEADLINE"]), float(os.environ["STUDY_HOLD_SECONDS"])
+    base, pod = Path(os.environ["STUDY_BASE"]), os.environ.get("RUNPOD_POD_ID", "")
+    try:
+        idle = (base / "started").exists()  # so a restart ended the job
+        sshd = set_up(base, pod, sys.argv[1])
+        while time.time() < deadline:
+            if sshd.pid in reap() or idle:
+                deadline = min(deadline, time.time() + hold)
+            with suppress(OSError):
+                deadline = min(deadline, (base / "job/exit-code").stat().st_mtime + hold)
+            time.sleep(TICK_SECONDS)
+    finally:
+        delete_for_ever(pod)
+
+
+if __name__ == "__main__":
+    main()

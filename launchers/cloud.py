@@ -1,0 +1,232 @@
+"""The launcher of every cloud: machines come from a `Provider`, and jobs are reached over SSH.
+
+A machine that answers over SSH speaks for itself. The provider is asked only about one that does
+not, so running jobs cost no API calls, and outlast an API that is down.
+"""
+
+import threading
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Generic
+
+from launchers.contract import Finding, Job, Phase, Price, Resource, Status, Verdict
+from launchers.errors import BadMachine, LaunchError, Refused, Unreachable
+from launchers.inventory import PASSES, Inventory, union
+from launchers.keys import Keys
+from launchers.machine import Address, C, Machine, Provider, State
+from launchers.remote import Remote
+from launchers.ssh import WrongHostKey, printable
+
+RECONNECT_PATIENCE_SECONDS = 4.0  # for a listing, before the last known address is tried
+
+
+class CloudLauncher(Generic[C]):
+    def __init__(self, provider: Provider[C]) -> None:
+        self.provider = provider
+        self.settle_seconds = provider.settle_seconds
+        self._inventory = Inventory(provider.list_machines)
+        self._remotes: dict[str, Remote] = {}
+        self._lock = threading.Lock()
+
+    def account(self) -> str:
+        return self.provider.account()
+
+    def price(self, platform: C, location: str) -> Price | None:
+        with suppress(LaunchError):
+            if price := self.provider.price(platform, location):
+                return price
+        if listed := platform.list_price:
+            rate = listed.usd_per_hour + self.provider.disk_usd_per_hour(platform)
+            return Price(rate, "list price in the config", listed.date.isoformat())
+        return None
+
+    def submit(self, job: Job[C]) -> None:
+        try:
+            keys = Keys.make(job.home)
+        except OSError as error:
+            raise Refused(f"Cannot write keys to {job.home}: {error.strerror}") from error
+        remote = self._remote(job)
+        try:
+            machine = self.provider.create(job, keys)
+        finally:
+            remote.since = time.monotonic()
+        remote.note(resource=machine.resource, visible_by=time.time() + self.settle_seconds)
+
+    def observe(self, job: Job[C]) -> Status:
+        remote = self._remote(job)
+        if remote.connected:
+            with suppress(Unreachable):
+                return remote.status()
+        return self._connect(job, remote) or remote.status()
+
+    def start(self, job: Job[C]) -> None:
+        remote = self._remote(job)
+        with remote.starting:
+            phase = self.observe(job).phase
+            if phase is Phase.READY:
+                remote.start(job)
+            elif phase not in (Phase.RUNNING, Phase.FINISHED):
+                raise Unreachable(f"{job.name} cannot be started, as it is {phase}.")
+
+    def fetch(self, job: Job[C], file: str, offset: int) -> bytes:
+        remote = self._remote(job)
+        if remote.connected:
+            with suppress(Unreachable):
+                return remote.read(file, offset)
+        if status := self._connect(job, remote):
+            raise Unreachable(f"{job.name} cannot be read, as it is {status.phase}.")
+        return remote.read(file, offset)
+
+    def diagnose(self, job: Job[C]) -> str:
+        resource = self._remote(job).notes.resource
+        try:
+            return printable(self.provider.diagnose(resource)) if resource else ""
+        except LaunchError as error:
+            return f"The provider's logs could not be read: {error}"
+
+    def terminate(self, job: Job[C]) -> bool:
+        remote = self._remote(job)
+        remote.disconnect()
+        known = [remote.notes.resource] if remote.notes.resource else []
+        gone = self._remove(job.name, job.owner, known, remote) and self.provider.release(job)
+        if gone:
+            self._remotes.pop(job.name, None)
+        return gone
+
+    def list_owned(self) -> list[Resource]:
+        machines = union(self.provider.list_machines(None) for _ in range(PASSES))
+        return [machine.resource for machine in machines] + self.provider.list_extras()
+
+    def delete(self, resource: Resource) -> bool:
+        if resource.kind != self.provider.kind:
+            return self.provider.delete_extra(resource)
+        self._inventory.watch([resource.location] if resource.location else [])
+        return self._remove(resource.name, resource.owner, [resource], None)
+
+    def billed(self, job_id: str, start: float, end: float) -> float | None:
+        return self.provider.billed(job_id, start, end)
+
+    def check(self, platform: C) -> list[Finding]:
+        try:
+            return self.provider.check(platform)
+        except LaunchError as error:
+            return [Finding("quota and stock", Verdict.NOT_CHECKABLE, str(error))]
+
+    def _remote(self, job: Job[C]) -> Remote:
+        with self._lock:
+            if job.name not in self._remotes:
+                self._inventory.watch(job.platform.locations)
+                self._remotes[job.name] = Remote(job.home, self.provider.python)
+            return self._remotes[job.name]
+
+    def _connect(self, job: Job[C], remote: Remote) -> Status | None:
+        """Log in, or else give the status that says why that is not possible."""
+        with remote.connecting:
+            if remote.connected:
+                return None
+            try:
+                machine = self._find(job, remote)
+            except LaunchError:
+                if not (remote.notes.address and remote.notes.host_key):
+                    raise
+                with suppress(Unreachable, WrongHostKey):
+                    remote.connect(remote.notes.address, remote.notes.host_key)
+                    return None
+                raise
+            if machine is None or machine.state is State.DELETING:
+                return remote.describe(Phase.GONE, self._why_gone(remote, machine))
+            _check_usable(job, machine)
+            if machine.state is State.QUEUED:
+                return remote.describe(Phase.QUEUED, machine.detail)
+            try:
+                if not (machine.address and machine.resource.location):
+                    raise Unreachable(machine.detail or "The machine has no address yet.")
+                self._log_in(remote, machine.resource, machine.address)
+            except Unreachable as error:
+                if remote.notes.disk:  # its job may be running
+                    raise
+                return remote.describe(Phase.BOOTING, str(error))
+            return None
+
+    def _log_in(self, remote: Remote, resource: Resource, address: Address) -> None:
+        pinned = remote.notes.host_key
+        if not (host_key := pinned or self.provider.host_key(resource, remote.keys())):
+            raise Unreachable("The machine has not published its host key yet.")
+        try:
+            remote.connect(address, host_key)
+        except WrongHostKey:
+            remote.wrong_key_since = remote.wrong_key_since or time.monotonic()
+            waited = time.monotonic() - remote.wrong_key_since
+            if not pinned and waited < self.provider.rekey_seconds:
+                raise Unreachable("The machine is still setting up its host key.") from None
+            now = self.provider.get(resource)
+            if not (now and now.address == address):
+                raise Unreachable("The machine has left its address.") from None
+            raise
+
+    def _find(self, job: Job[C], remote: Remote) -> Machine | None:
+        """None only on good evidence, which one listing never is."""
+        known, period = remote.notes.resource, self.provider.list_seconds
+        patience = RECONNECT_PATIENCE_SECONDS if remote.notes.address else None
+
+        def listed(age: float, passes: int) -> Machine | None:
+            moment = max(remote.since, time.monotonic() - age)
+            named = _named(self._inventory.since(moment, passes, patience), job.name, job.owner)
+            return next((m for m in named if not known or m.resource.id == known.id), None)
+
+        machine = listed(period, 1)
+        if not machine and known and time.time() < remote.notes.visible_by:
+            return Machine(known, State.ON, detail="The provider does not list the machine yet.")
+        machine = machine or (self.provider.get(known) if known else listed(3 * period, PASSES))
+        if machine and known and machine.state in (State.STOPPED, State.DELETING):
+            remote.note(visible_by=0)  # and keep the price that it had while it ran
+        elif machine:
+            remote.note(resource=machine.resource, visible_by=0)
+        return machine
+
+    def _why_gone(self, remote: Remote, machine: Machine | None) -> str:
+        with suppress(LaunchError):
+            if remote.notes.resource and (why := self.provider.why_gone(remote.notes.resource)):
+                return why
+        return machine.detail if machine else ""
+
+    def _remove(self, name: str, owner: str, known: list[Resource], remote: Remote | None) -> bool:
+        """Delete first, as every second is billed; then look for namesakes, and for proof."""
+        asked: dict[str, Resource] = {}
+        proved: set[str] = set()
+        errors: list[LaunchError] = []
+        listed = _named(self._inventory.remembered(), name, owner)
+        targets = known + [machine.resource for machine in listed]
+        while True:
+            for resource in {each.id: each for each in targets}.values():
+                asked[resource.id] = resource
+                try:
+                    proved |= {resource.id} if self.provider.delete(resource) else set()
+                except LaunchError as error:
+                    errors.append(error)
+            if remote and proved:
+                remote.note(visible_by=0)
+            listed = _named(self._inventory.since(time.monotonic(), PASSES), name, owner)
+            if not (targets := [m.resource for m in listed if m.resource.id not in asked]):
+                break
+        if listed or any(self.provider.get(asked[each]) for each in asked.keys() - proved):
+            if remote:
+                remote.note(visible_by=0)
+            if errors:
+                raise errors[0]
+            return False
+        return not (remote and time.time() < remote.notes.visible_by)
+
+
+def _named(machines: Iterable[Machine], name: str, owner: str) -> list[Machine]:
+    return [m for m in machines if (m.resource.name, m.resource.owner) == (name, owner)]
+
+
+def _check_usable(job: Job[C], machine: Machine) -> None:
+    where = machine.resource.location
+    if where and where not in job.platform.locations:
+        allowed = ", ".join(job.platform.locations)
+        raise BadMachine(f"The machine is in {where}, not in {allowed}, so it was sent nothing.")
+    if machine.state is State.STOPPED:
+        raise BadMachine(machine.detail or "The machine has stopped.")

@@ -1,0 +1,121 @@
+"""What a cloud must provide for `CloudLauncher` to run jobs on it.
+
+A provider makes, lists and deletes machines, and translates its errors to `LaunchError`. It keeps
+no state about jobs. Its machine must accept `Keys.client_public` over SSH, end itself at the job's
+deadline, and leave in `BASE` the files that `boot/runner.py` describes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Generic, TypeVar
+
+from launchers.contract import Finding, Job, Price, Resource
+from launchers.keys import Keys
+from launchers.platforms import CloudPlatform
+
+C = TypeVar("C", bound=CloudPlatform)
+
+BASE = "/var/lib/study"
+HOURS_PER_MONTH = 730
+
+
+class State(Enum):
+    QUEUED = auto()
+    ON = auto()  # or on its way there
+    STOPPED = auto()  # it will not run the job, and must still be deleted
+    DELETING = auto()
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+    user: str
+
+
+@dataclass(frozen=True)
+class Machine:
+    resource: Resource  # its `location` is the real one, in the terms of `platform.locations`
+    state: State
+    address: Address | None = None
+    detail: str = ""
+
+
+class Provider(ABC, Generic[C]):
+    kind: str
+    """The `Resource.kind` of its machines."""
+    settle_seconds: float = 60
+    """How long a new machine may be missing from `list_machines` and `get`."""
+    list_seconds: float = 3
+    """How long a listing is reused."""
+    rekey_seconds: float = 0
+    """How long a machine may show another host key as it boots, before the first login."""
+    python: tuple[str, ...] = ("sudo", "-n", "python3")
+    """The words that run Python as root over SSH."""
+
+    @abstractmethod
+    def account(self) -> str:
+        """As `Launcher.account`."""
+
+    @abstractmethod
+    def price(self, platform: C, location: str) -> Price | None:
+        """Today's price with disk. On None or an error, the platform's list price is used."""
+
+    @abstractmethod
+    def disk_usd_per_hour(self, platform: C) -> float:
+        """What to add to the platform's list price."""
+
+    @abstractmethod
+    def create(self, job: Job[C], keys: Keys) -> Machine:
+        """Ask once, raising as `Launcher.submit` does."""
+
+    @abstractmethod
+    def list_machines(self, locations: Collection[str] | None) -> list[Machine]:
+        """This tool's machines in at least these locations; everywhere, given None.
+
+        Leaves out those that are fully deleted. Raises rather than list only some.
+        """
+
+    @abstractmethod
+    def get(self, resource: Resource) -> Machine | None:
+        """One machine, asked for now. None only if the provider says that it does not exist."""
+
+    @abstractmethod
+    def delete(self, resource: Resource) -> bool:
+        """Ask for deletion without waiting; safe to repeat.
+
+        True if the answer itself proves that this call deleted it, which "not found" does not.
+        """
+
+    @abstractmethod
+    def check(self, platform: C) -> list[Finding]:
+        """As `Launcher.check`, but it may raise."""
+
+    def host_key(self, resource: Resource, keys: Keys) -> str | None:
+        """The `ssh-ed25519 BASE64` to expect, or None until the machine has published it."""
+        return keys.host_public
+
+    def diagnose(self, resource: Resource) -> str:
+        """Boot logs and the like, without secrets."""
+        return ""
+
+    def why_gone(self, resource: Resource) -> str:
+        """What ended a machine that no longer exists, such as pre-emption."""
+        return ""
+
+    def billed(self, machine_id: str, start: float, end: float) -> float | None:
+        return None
+
+    def release(self, job: Job[C]) -> bool:
+        """Delete what `create` made besides the machine, which is now gone. True once confirmed."""
+        return True
+
+    def list_extras(self) -> list[Resource]:
+        """Firewall rules and the like, everywhere."""
+        return []
+
+    def delete_extra(self, resource: Resource) -> bool:
+        """True once confirmed gone."""
+        return False

@@ -1,0 +1,1 @@
+"""Runpod, through its REST API v2."""

@@ -1,0 +1,169 @@
+"""HTTP for Runpod: credentials, retries, and its errors translated to ours."""
+
+import os
+import re
+import time
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from http import HTTPStatus
+from pathlib import Path
+from typing import Any
+
+import httpx
+import tenacity
+
+from launchers.errors import NoCredentials, Refused, Unreachable
+from launchers.runpod.quota import Quota
+
+USER_AGENT = "evo2-study"  # the CDN in front of the API refuses some libraries' defaults
+TIMEOUT_SECONDS = 15.0
+CREATE_TIMEOUT_SECONDS = 60.0
+PATIENCE_SECONDS = 65.0  # outlasts the one-minute rate limit
+BACKOFF_SECONDS = 0.3
+ATTEMPTS = 3
+# Runpod's own keys, and a private key in base64, which is how a pod's `env` holds its host key.
+SECRETS = re.compile(r"rpa_\w+|LS0tLS1CRUdJT[\w+/=]*")
+ADVICE: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "Check RUNPOD_API_KEY, or the key in ~/.runpod/config.toml.",
+    HTTPStatus.PAYMENT_REQUIRED: "Add credit for at least an hour in Runpod's console.",
+    HTTPStatus.FORBIDDEN: "The API key needs read and write access to pods.",
+}
+
+
+class Rejected(Refused):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Throttled(Unreachable):
+    """The rate limit kept the request from being acted on."""
+
+
+class Api:
+    def __init__(self) -> None:
+        self.url = (os.environ.get("RUNPOD_API_BASE_URL") or "https://api.runpod.io").rstrip("/")
+        self._quota = Quota()
+
+    @cached_property
+    def key(self) -> str:
+        key = (os.environ.get("RUNPOD_API_KEY") or _saved_key()).strip()
+        if not key:
+            raise NoCredentials(
+                "No Runpod API key was found. Put RUNPOD_API_KEY=… in ~/.config/study/env."
+            )
+        if not re.fullmatch(r"[!-~]+", key):
+            raise Refused("The Runpod API key holds a space or a stray character. Copy it again.")
+        return key
+
+    def get(self, path: str, **query: str | int) -> Any:
+        return _decoded(self._repeating("GET", path, params=query))
+
+    def delete(self, path: str) -> int:
+        return self._repeating("DELETE", path).status_code
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        """Never repeated once Runpod may have acted on it, as it has no idempotency key."""
+        return _decoded(self._send("POST", path, json=body, timeout=CREATE_TIMEOUT_SECONDS))
+
+    def events(self, path: str, seconds: float, **query: str | int) -> Iterator[str]:
+        """The data of an endless event stream, until it falls quiet or `seconds` have passed."""
+        give_up = time.monotonic() + seconds
+        timeout = httpx.Timeout(TIMEOUT_SECONDS, read=seconds)
+        response = self._send("GET", path, stream=True, params=query, timeout=timeout)
+        try:
+            with suppress(httpx.HTTPError):
+                for line in response.iter_lines():
+                    if line.startswith("data:"):
+                        yield line.removeprefix("data:")
+                    if time.monotonic() > give_up:
+                        return
+        finally:
+            response.close()
+
+    def redact(self, text: str) -> str:
+        return SECRETS.sub("[secret]", text.replace(self.key, "[secret]"))
+
+    @cached_property
+    def _client(self) -> httpx.Client:
+        headers = {"Authorization": f"Bearer {self.key}", "User-Agent": USER_AGENT}
+        return httpx.Client(base_url=f"{self.url}/v2", headers=headers, timeout=TIMEOUT_SECONDS)
+
+    def _repeating(self, method: str, path: str, **options: Any) -> httpx.Response:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda error: type(error) is Unreachable),
+            stop=tenacity.stop_after_attempt(ATTEMPTS),
+            wait=tenacity.wait_random_exponential(BACKOFF_SECONDS),
+            reraise=True,
+        )
+        return retrying(self._send, method, path, **options)
+
+    def _send(self, method: str, path: str, stream: bool = False, **options: Any) -> httpx.Response:
+        give_up = time.monotonic() + PATIENCE_SECONDS
+        with self._translated():
+            request = self._client.build_request(method, path, **options)
+            while self._quota.take(give_up, urgent=method == "DELETE"):
+                headers = httpx.Headers()
+                try:
+                    response = self._client.send(request, stream=stream)
+                    headers = response.headers
+                finally:
+                    self._quota.report(headers)
+                if response.is_success:
+                    return response
+                response.read()
+                if response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+                    raise self._error(response)
+                after = headers.get("Retry-After", "")
+                pause = max(int(after) if after.isdecimal() else 5, BACKOFF_SECONDS)
+                if time.monotonic() + pause > give_up:
+                    break
+                time.sleep(pause)
+        raise Throttled("Runpod's rate limit is used up for now.")
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (httpx.InvalidURL, httpx.UnsupportedProtocol) as error:
+            raise Refused(f"RUNPOD_API_BASE_URL is not a usable URL: {error}") from error
+        except httpx.HTTPError as error:
+            reason = self.redact(str(error) or type(error).__name__)
+            raise Unreachable(f"Runpod gave no answer: {reason}") from error
+
+    def _error(self, response: httpx.Response) -> Unreachable | Rejected:
+        status = response.status_code
+        try:
+            problem = response.json()
+            detail = "; ".join([problem["detail"], *(problem.get("errors") or [])])
+        except (ValueError, LookupError, TypeError):
+            # Not the API's own words, so a 404 here may be a proxy's and says nothing of a pod.
+            if status not in ADVICE:
+                return Unreachable(f"Runpod answered {status} {response.reason_phrase}.")
+            detail = response.reason_phrase
+        message = f"Runpod answered {status}: {self.redact(detail)[:500].rstrip('.')}."
+        if not response.is_client_error or status == HTTPStatus.REQUEST_TIMEOUT:
+            return Unreachable(message)
+        return Rejected(f"{message} {ADVICE.get(status, '')}".strip(), status)
+
+
+def _decoded(response: httpx.Response) -> Any:
+    try:
+        return response.json()
+    except ValueError:
+        raise Unreachable("Runpod's answer was not JSON.") from None
+
+
+def _saved_key() -> str:
+    """Runpod's Python package saves `[default] api_key`, and runpodctl saves `apikey`."""
+    file = Path.home() / ".runpod/config.toml"
+    try:
+        saved = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        profile = saved.get("default", {})
+        return str(profile.get("api_key") or saved.get("apikey") or saved.get("apiKey") or "")
+    except FileNotFoundError:
+        return ""
+    except (OSError, ValueError, AttributeError):
+        raise Refused(f"{file} cannot be read. Mend it, or set RUNPOD_API_KEY.") from None

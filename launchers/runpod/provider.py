@@ -1,0 +1,213 @@
+"""Pods on Runpod's Secure Cloud. A pod is the job's container; `boot/watchdog.py` starts it."""
+
+import hashlib
+from base64 import b64encode
+from collections.abc import Collection
+from contextlib import suppress
+from datetime import UTC, date, datetime
+from http import HTTPStatus
+from typing import Any
+from urllib.parse import quote
+
+from launchers.boot import script
+from launchers.contract import Finding, Job, Price, Resource, Verdict
+from launchers.errors import NoCapacity, Unreachable
+from launchers.keys import Keys
+from launchers.machine import BASE, HOURS_PER_MONTH, Address, Machine, Provider, State
+from launchers.platforms import RunpodPlatform
+from launchers.runpod.api import Api, Rejected, Throttled
+from launchers.runpod.replies import Bill, GpuType, LogLine, Pod, PodPage, parse
+
+DISK_USD_PER_GB_HOUR = 0.10 / HOURS_PER_MONTH
+NO_CAPACITY = "no longer any instances available"  # no code tells this 400 from the others
+OWNERSHIP = {"STUDY_OWNER", "STUDY_RUN", "STUDY_DEADLINE"}
+PAGE_SECONDS = 3.0  # a third of the rate limit
+LOG_SECONDS = 2.0
+
+
+class Runpod(Provider[RunpodPlatform]):
+    kind = "pod"
+    python = (f"{BASE}/python",)
+
+    def __init__(self) -> None:
+        self._api = Api()
+        self._prices: dict[str, float | None] = {}
+
+    def account(self) -> str:
+        """The API does not say whose key it is, so the key's fingerprint names the account."""
+        parse(PodPage, self._api.get("/pods"))
+        return f"API key {hashlib.sha256(self._api.key.encode()).hexdigest()[:12]}"
+
+    def price(self, platform: RunpodPlatform, location: str) -> Price | None:
+        if platform.gpu not in self._prices:
+            self._prices[platform.gpu] = self._gpu_type(platform).price.secure
+        if not (each := self._prices[platform.gpu]):
+            return None
+        rate = each * platform.gpus + self.disk_usd_per_hour(platform)
+        return Price(rate, "Runpod's catalog", date.today().isoformat())
+
+    def disk_usd_per_hour(self, platform: RunpodPlatform) -> float:
+        return platform.disk_gb * DISK_USD_PER_GB_HOUR
+
+    def create(self, job: Job[RunpodPlatform], keys: Keys) -> Machine:
+        try:
+            return _machine(parse(Pod, self._api.post("/pods", self._order(job, keys))))
+        except Throttled as error:
+            raise NoCapacity(str(error)) from error
+        except Rejected as error:
+            if NO_CAPACITY in str(error):
+                raise NoCapacity(f"Runpod has no {job.platform.gpu} in {job.location}.") from error
+            # A key can be barred from one data centre's pool and not from the next.
+            if error.status == HTTPStatus.FORBIDDEN and job.location != job.platform.locations[-1]:
+                raise NoCapacity(f"{job.location}: {error}") from error
+            raise
+
+    def list_machines(self, locations: Collection[str] | None) -> list[Machine]:
+        pods: list[dict[str, Any]] = []
+        cursors: list[str] = []
+        while True:
+            query = {"cursor": cursors[-1]} if cursors else {}
+            page = parse(PodPage, self._api.get("/pods", **query))
+            pods += page.pods
+            if not (page.pagination and page.pagination.has_next_page):
+                break
+            if not page.pagination.next_cursor or page.pagination.next_cursor in cursors:
+                raise Unreachable("Runpod's list of pods does not reach its last page.")
+            cursors.append(page.pagination.next_cursor)
+        self.list_seconds = PAGE_SECONDS * (2 if cursors else 1)
+        ours = [parse(Pod, pod) for pod in pods if _is_ours(pod)]
+        return [_machine(pod) for pod in ours if pod.status != "TERMINATED"]
+
+    def get(self, resource: Resource) -> Machine | None:
+        try:
+            pod = parse(Pod, self._api.get(_path(resource)))
+        except Rejected as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return None
+            raise
+        return None if pod.status == "TERMINATED" else _machine(pod)
+
+    def delete(self, resource: Resource) -> bool:
+        try:
+            return self._api.delete(_path(resource)) == HTTPStatus.NO_CONTENT
+        except Rejected as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return False
+            raise
+
+    def diagnose(self, resource: Resource) -> str:
+        """The system log tells of pulls that failed, and the container's of set-up that did."""
+        lines = []
+        for source in ("system", "container"):
+            path = f"{_path(resource)}/logs"
+            for event in self._api.events(path, LOG_SECONDS, source=source, tail=50):
+                with suppress(ValueError):
+                    lines.append(f"{source}: {LogLine.model_validate_json(event).line}")
+        return self._api.redact("\n".join(lines))
+
+    def billed(self, machine_id: str, start: float, end: float) -> float | None:
+        reply = self._api.get(
+            "/billing/pods",
+            podId=machine_id,
+            bucketSize="day",
+            startTime=_timestamp(start),
+            endTime=_timestamp(end + 3600),  # charges are applied some minutes late
+        )
+        records = parse(Bill, reply).records
+        return sum(record.total_amount for record in records) if records else None
+
+    def check(self, platform: RunpodPlatform) -> list[Finding]:
+        return [
+            self._check_stock(platform),
+            Finding("balance", Verdict.NOT_CHECKABLE, "the API does not report it"),
+            Finding("right to create pods", Verdict.NOT_CHECKABLE, "only renting one shows it"),
+        ]
+
+    def _check_stock(self, platform: RunpodPlatform) -> Finding:
+        try:
+            gpu = self._gpu_type(
+                platform,
+                include="AVAILABILITY",
+                product="POD",
+                cloud="SECURE",
+                count=platform.gpus,
+                minCudaVersion=platform.min_cuda,
+            )
+        except Rejected as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                return Finding("stock", Verdict.FAILED, f"Runpod has no GPU named {platform.gpu!r}")
+            raise
+        if gpu.data_centers is None:
+            return Finding("stock", Verdict.NOT_CHECKABLE, "the catalog names no data centres")
+        stocked = [each.id for each in gpu.data_centers if each.availability != "NONE"]
+        if allowed := [each for each in platform.locations if each in stocked]:
+            return Finding("stock", Verdict.OK, f"in stock in {', '.join(allowed)}")
+        elsewhere = f"; there is some in {', '.join(stocked)}" if stocked else ""
+        return Finding(
+            "stock", Verdict.FAILED, f"none now in {', '.join(platform.locations)}{elsewhere}"
+        )
+
+    def _gpu_type(self, platform: RunpodPlatform, **query: str | int) -> GpuType:
+        path = f"/catalog/gpus/{quote(platform.gpu, safe='')}"
+        return parse(GpuType, self._api.get(path, **query))
+
+    def _order(self, job: Job[RunpodPlatform], keys: Keys) -> dict[str, Any]:
+        platform = job.platform
+        return {
+            "name": job.name,
+            "image": platform.image,
+            "cloud": "SECURE",
+            "dataCenterIds": [job.location],
+            "gpu": {
+                "id": platform.gpu,
+                "count": platform.gpus,
+                "minCudaVersion": platform.min_cuda,
+            },
+            "disk": platform.disk_gb,
+            "ports": ["22/tcp"],
+            "entrypoint": ["python3", "-u", "-c"],
+            "cmd": [script("watchdog.py"), script("pod.sh")],
+            "env": {
+                "STUDY_OWNER": job.owner,
+                "STUDY_RUN": job.run,
+                "STUDY_DEADLINE": str(job.deadline),
+                "STUDY_HOLD_SECONDS": str(job.hold_seconds),
+                "STUDY_BASE": BASE,
+                "STUDY_API_URL": self._api.url,
+                "STUDY_CLIENT_KEY": keys.client_public,
+                "STUDY_HOST_KEY": b64encode(keys.host_private.encode()).decode(),
+            },
+        }
+
+
+def _is_ours(pod: dict[str, Any]) -> bool:
+    return str(pod.get("name")).startswith("study-") and set(pod.get("env") or ()) >= OWNERSHIP
+
+
+def _machine(pod: Pod) -> Machine:
+    direct = pod.ssh and pod.ssh.direct
+    resource = Resource(
+        provider="runpod",
+        kind=Runpod.kind,
+        id=pod.id,
+        name=pod.name,
+        location=pod.data_center_id,
+        owner=pod.env.owner,
+        run=pod.env.run,
+        deadline=pod.env.deadline,
+        created=pod.created_at.timestamp() if pod.created_at else None,
+        usd_per_hour=pod.cost + (pod.disk or 0) * DISK_USD_PER_GB_HOUR if pod.cost else None,
+    )
+    if pod.status in ("EXITED", "ERROR"):
+        return Machine(resource, State.STOPPED, detail=f"The pod's status is {pod.status}.")
+    if not direct:
+        return Machine(resource, State.ON, detail="Runpod is pulling the image and starting it.")
+    return Machine(resource, State.ON, Address(direct.host, direct.port, direct.username))
+
+
+def _path(resource: Resource) -> str:
+    return f"/pods/{quote(resource.id, safe='')}"
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

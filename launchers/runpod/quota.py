@@ -1,0 +1,65 @@
+"""Stays within Runpod's rate limits, and keeps part of each for deletes."""
+
+import re
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+LARGEST_RESERVE = 100
+
+
+@dataclass
+class Window:
+    remaining: int
+    reserve: int
+    ends: float  # by the monotonic clock
+
+
+class Quota:
+    def __init__(self) -> None:
+        self._windows: dict[str, Window] = {}
+        self._limits: dict[str, int] = {}
+        self._in_flight = 0
+        self._changed = threading.Condition()
+
+    def take(self, give_up: float, *, urgent: bool) -> bool:
+        """Wait for a turn. False if none would come before `give_up`; else `report` must follow."""
+        with self._changed:
+            while (turn := self._next_turn(urgent)) > time.monotonic():
+                if turn > give_up:
+                    return False
+                self._changed.wait(turn - time.monotonic())
+            for window in self._windows.values():
+                window.remaining -= 1
+            self._in_flight += 1
+            return True
+
+    def report(self, headers: Mapping[str, str]) -> None:
+        with self._changed:
+            self._in_flight -= 1
+            for name, policy in _members(headers.get("RateLimit-Policy", "")).items():
+                self._limits[name] = policy.get("q", 0)
+            for name, state in _members(headers.get("RateLimit", "")).items():
+                self._windows[name] = Window(
+                    remaining=state.get("r", 0) - self._in_flight,
+                    reserve=min(self._limits.get(name, 0) // 3, LARGEST_RESERVE),
+                    ends=time.monotonic() + state.get("t", 0),
+                )
+            self._changed.notify_all()
+
+    def _next_turn(self, urgent: bool) -> float:
+        now = time.monotonic()
+        for name, window in self._windows.items():
+            if window.ends <= now:  # renewed; the next reply tells when it really ends
+                window.remaining, window.ends = self._limits.get(name, 1), now + 1
+        spent = [w for w in self._windows.values() if w.remaining <= (0 if urgent else w.reserve)]
+        return max((window.ends for window in spent), default=0)
+
+
+def _members(header: str) -> dict[str, dict[str, int]]:
+    """Reads `"minute";r=0;t=12, "hour";r=2800;t=1812`."""
+    return {
+        name: {key: int(number) for key, number in re.findall(r"(\w+)=(\d+)", parameters)}
+        for name, parameters in re.findall(r'"(\w+)"([^,]*)', header)
+    }
