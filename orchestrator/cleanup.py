@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from launchers.contract import Resource
@@ -17,7 +17,8 @@ from orchestrator.execution import finish
 from orchestrator.lifecycle import conductor, teardown
 from orchestrator.lifecycle.worker import Crew
 from orchestrator.runs import journal
-from orchestrator.runs.folder import known_run
+from orchestrator.runs.folder import Run, known_run
+from orchestrator.runs.journal import Journal
 from orchestrator.runs.reminders import Reminder, unattended
 
 
@@ -30,6 +31,8 @@ class Leftover:
 
 @dataclass
 class Survey:
+    named: Sequence[str]
+    accounts: dict[str, str] = field(default_factory=dict)  # provider: whose it is
     leftovers: list[Leftover] = field(default_factory=list)
     reminders: list[Reminder] = field(default_factory=list)  # on record, listed or not
     unlisted: dict[str, str] = field(default_factory=dict)  # provider: why it is not known clean
@@ -39,14 +42,21 @@ class Survey:
     def doomed(self) -> list[Resource]:
         return [leftover.resource for leftover in self.leftovers if leftover.delete]
 
+    def spare_resumed(self, run: Run) -> None:
+        self.reminders = [each for each in self.reminders if each.run != run]
+        self.leftovers = [
+            _judge(each.resource, self.named) if known_run(each.resource.run) == run else each
+            for each in self.leftovers
+        ]
+
 
 def survey(accounts: Accounts, named: Sequence[str]) -> Survey:
     """With names, only those are marked for deletion."""
-    found = Survey(reminders=[each for each in unattended() if not named or each.job in named])
+    found = Survey(named, reminders=[r for r in unattended() if not named or r.job in named])
 
     def look(provider: str) -> list[Resource]:
         try:
-            accounts.name(provider)
+            found.accounts[provider] = accounts.name(provider)
             return accounts.launcher(provider).list_owned()
         except LaunchError as error:
             expected = any(reminder.provider == provider for reminder in found.reminders)
@@ -65,28 +75,6 @@ def survey(accounts: Accounts, named: Sequence[str]) -> Survey:
     return found
 
 
-def sweep(
-    found: Survey, accounts: Accounts, named: Sequence[str], watcher: conductor.Watcher
-) -> list[str]:
-    """Returns what may still be billing, each with the reason."""
-    _wind_up_runs(found, accounts, watcher)
-    gone_with_their_runs = {r.job for r in found.reminders} - {r.job for r in unattended()}
-    doomed = [each for each in found.doomed if each.name not in gone_with_their_runs]
-    problems = at_once(lambda resource: _delete(resource, accounts), doomed)
-    stuck = {each.name: why for each, why in zip(doomed, problems, strict=True) if why}
-    for reminder in unattended():
-        if reminder in found.reminders and reminder.job not in stuck:
-            deleted = any(resource.name == reminder.job for resource in doomed)
-            unrecorded = reminder.run is None and reminder.provider not in found.unlisted
-            if deleted or unrecorded or reminder.job in named:
-                _strike_off(reminder)
-            else:
-                stuck[reminder.job] = (
-                    "its deletion could not be confirmed by the account that made it"
-                )
-    return [f"{name}: {why}" for name, why in stuck.items()]
-
-
 def _judge(resource: Resource, named: Sequence[str]) -> Leftover:
     if named:
         chosen = resource.name in named or resource.id in named
@@ -101,34 +89,82 @@ def _judge(resource: Resource, named: Sequence[str]) -> Leftover:
     return Leftover(resource, True, "its run is not alive")
 
 
-def _wind_up_runs(found: Survey, accounts: Accounts, watcher: conductor.Watcher) -> None:
-    """Each run's own lifecycle, told to stop, pulls its results and deletes its machines."""
-    jobs = {each.job for each in found.reminders if not accounts.problem(each.provider)}
-    runs = {each.run for each in found.reminders if each.run and each.job in jobs}
+def sweep(found: Survey, accounts: Accounts, watcher: conductor.Watcher) -> dict[str, str]:
+    """Returns the jobs that may still be billing, each with the reason."""
     with ExitStack() as locks:
-        opened, workers = [], []
-        for run in runs:
-            try:
-                crew = Crew(locks.enter_context(journal.writing(run.folder)))
-                crew.stop.set()
-                study = loading.load(run.config)
-                units = {
-                    attempt.unit
-                    for attempt in crew.journal.history.live
-                    if attempt.job in jobs and attempt.account == accounts.name(attempt.provider)
-                }
-                workers += conductor.hire(run, study, crew, list(units), accounts)
-            except journal.RunBusy:  # resumed since the survey
-                found.leftovers = [
-                    each for each in found.leftovers if known_run(each.resource.run) != run
-                ]
-            except (InputError, OSError, ValueError):
-                continue  # a damaged run's machines are deleted from the listing instead
+        journals = _lock_runs(found, locks)
+        stuck, handled = _wind_up(found, journals, accounts, watcher)
+        rest = [resource for resource in found.doomed if resource.name not in handled]
+        problems = at_once(lambda resource: _delete(resource, accounts), rest)
+        stuck |= {each.name: why for each, why in zip(rest, problems, strict=True) if why}
+        deleted = {resource.name for resource in rest} | set(found.named)
+        for reminder in found.reminders:
+            if reminder.job in stuck or reminder.job in handled:
+                continue
+            record = journals.get(reminder.run) if reminder.run else None
+            on_record = record and any(each.job == reminder.job for each in record.history.live)
+            if reminder.job in deleted or not (on_record or reminder.provider in found.unlisted):
+                if record and on_record:
+                    record.record("gone", job=reminder.job)
+                shutil.rmtree(home.job_homes() / reminder.job, ignore_errors=True)
             else:
-                opened.append((run, study, crew.journal))
-        conductor.conduct(workers, watcher)
-        for each in opened:
-            finish(*each)
+                stuck[reminder.job] = (
+                    "the account that made it could not be asked. If the provider's console "
+                    f"shows that it is gone, run `study cleanup {reminder.job}`"
+                )
+    return stuck
+
+
+def _lock_runs(found: Survey, locks: ExitStack) -> dict[Run, Journal]:
+    """Holds each run that has something to delete, so that nothing resumes it meanwhile."""
+    runs = [each.run for each in found.reminders] + [known_run(each.run) for each in found.doomed]
+    journals = {}
+    for run in dict.fromkeys(filter(None, runs)):
+        try:
+            journals[run] = locks.enter_context(journal.writing(run.folder))
+        except journal.RunBusy:
+            found.spare_resumed(run)
+        except (InputError, OSError):
+            continue  # a damaged run's machines are deleted from the listing instead
+    return journals
+
+
+def _wind_up(
+    found: Survey, journals: dict[Run, Journal], accounts: Accounts, watcher: conductor.Watcher
+) -> tuple[dict[str, str], set[str]]:
+    """Each run's own lifecycle, told to stop, pulls its results and deletes its machines.
+
+    Returns the jobs that it could not confirm gone, and all that it dealt with.
+    """
+    jobs = {each.job for each in found.reminders} | {each.name for each in found.doomed}
+    opened, workers, attempts = [], [], []
+    for run, record in journals.items():
+        _record_late_arrivals(found.doomed, record)
+        ours = [
+            attempt
+            for attempt in record.history.live
+            if attempt.job in jobs and attempt.account == found.accounts.get(attempt.provider)
+        ]
+        with suppress(InputError, OSError, ValueError):
+            study, crew = loading.load(run.config), Crew(record)
+            crew.stop.set()
+            workers += conductor.hire(run, study, crew, sorted({a.unit for a in ours}), accounts)
+            opened.append((run, study, record))
+            attempts += ours
+    conductor.conduct(workers, watcher)
+    for each in opened:
+        finish(*each)
+    reasons = {job: why for worker in workers for job, why in worker.undeletable.items()}
+    stuck = {a.job: reasons.get(a.job, "interrupted") for a in attempts if a.gone is None}
+    return stuck, {each.job for each in attempts}
+
+
+def _record_late_arrivals(resources: list[Resource], record: Journal) -> None:
+    """A machine that its run gave up for lost, and that has turned up since, was billed too."""
+    for resource in resources:
+        attempt = record.history.attempts.get(resource.name)
+        if attempt and not attempt.seen and not attempt.rejected:
+            record.record("seen", job=attempt.job, machine=resource.id)
 
 
 def _delete(resource: Resource, accounts: Accounts) -> str | None:
@@ -144,14 +180,3 @@ def _delete(resource: Resource, accounts: Accounts) -> str | None:
         if teardown.out_of_patience(tries, error):
             return str(error or "the provider still lists it")
         time.sleep(teardown.DELETE_POLL_SECONDS)
-
-
-def _strike_off(reminder: Reminder) -> None:
-    if reminder.run:
-        try:
-            with journal.writing(reminder.run.folder) as record:
-                if any(attempt.job == reminder.job for attempt in record.history.live):
-                    record.record("gone", job=reminder.job)
-        except InputError:
-            pass
-    shutil.rmtree(home.job_homes() / reminder.job, ignore_errors=True)

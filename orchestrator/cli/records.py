@@ -88,14 +88,14 @@ def cleanup(
     from orchestrator.views.live import display
     from orchestrator.views.terminal import count, err, out, print_json
 
-    accounts, stuck = Accounts(), []
+    accounts, stuck = Accounts(), {}
     found = survey(accounts, names or [])
     view.show_survey(found, err if json else out)
     if not dry_run:
         if found.doomed:
             options.confirm(f"Delete {count(len(found.doomed), 'resource')}?", yes)
         with display() as watcher:
-            stuck = sweep(found, accounts, names or [], watcher)
+            stuck = sweep(found, accounts, watcher)
     if json:
         print_json(view.as_json(found, stuck, dry_run))
     view.show_outcome(found, stuck, dry_run, err if json else out)

@@ -55,7 +55,7 @@ def hire(
         task = Assignment(unit, shards[unit.shard], study, run, crew.journal.history, estimates)
         provider = task.platform.provider
         worker = Worker(task, accounts.launcher(provider), accounts.name(provider), crew)
-        if task.progress.remaining and not worker.past.live and not crew.stop.is_set():
+        if task.progress.remaining and not worker.attempt and not crew.stop.is_set():
             crew.unfunded[unit] = task.request(price_of(task.platform, accounts))
         workers.append(worker)
     return workers
@@ -95,7 +95,7 @@ def _stop(workers: Sequence[Worker]) -> None:
 
 def _cut_upload_short(worker: Worker) -> None:
     """An upload can take an hour, and the machine has no results to lose yet."""
-    if attempt := worker.past.live:
+    if attempt := worker.attempt:
         with suppress(LaunchError):
             worker.launcher.terminate(worker.task.job(attempt))
 

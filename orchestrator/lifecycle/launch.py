@@ -1,5 +1,6 @@
 """Deciding whether a unit gets a machine, where and for how long, and asking for it."""
 
+import time
 from dataclasses import asdict
 
 from launchers.contract import Price
@@ -16,6 +17,9 @@ def launch_or_close(worker: Worker) -> float | None:
             worker.activity, worker.note = "disk full", "free some space: results wait in memory"
             return POLL_SECONDS
         worker.close("the disk was full, so some results were not saved")
+    elif worker.undeletable:
+        job, why = next(iter(worker.undeletable.items()))
+        worker.close(f"{job} is not confirmed deleted: {why}")
     elif not task.progress.remaining:
         worker.close(None)
     elif problem := _reason_to_give_up(worker):
@@ -49,7 +53,7 @@ def _launch(worker: Worker, location: str) -> float | None:
     request = task.request(price)
     with journal.lock:
         worker.crew.unfunded.pop(task.unit, None)
-        dollars = budget.unreserved(journal.history, worker.now())
+        dollars = budget.unreserved(journal.history, time.time())
         seconds = budget.grant(request, worker.crew.unfunded.values(), dollars)
         if seconds is None:
             return _await_money(worker, request, dollars)
@@ -62,7 +66,7 @@ def _launch(worker: Worker, location: str) -> float | None:
             account=worker.account,
             location=location,
             price=price and asdict(price),
-            deadline=int(worker.now() + seconds),
+            deadline=int(time.time() + seconds),
         )
     attempt = journal.history.attempts[name]
     if on_disk and _pack(worker, attempt):
@@ -80,7 +84,7 @@ def _quote(worker: Worker, location: str) -> Price | None:
 
 
 def _await_money(worker: Worker, request: budget.Request, dollars: float) -> float | None:
-    if any(attempt.deadline > worker.now() for attempt in worker.journal.history.live):
+    if any(attempt.deadline > time.time() for attempt in worker.journal.history.live):
         worker.activity, worker.note = "waiting", "for other machines to free some of the cap"
         return 10 * POLL_SECONDS
     worker.close(

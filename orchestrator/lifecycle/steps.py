@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 def step(worker: Worker) -> float | None:
     """Seconds until the next step is due, or None when there is no more to do."""
-    attempt = worker.past.live
+    attempt = worker.attempt
     if attempt and attempt.outcome:
         return delete(worker, attempt)
     try:
@@ -26,7 +26,7 @@ def step(worker: Worker) -> float | None:
     except Exception as error:  # whatever broke, no machine may be left to bill
         log.exception("%s failed", worker.task.unit.platform)
         reason = f"{type(error).__name__}: {error}"
-        if attempt := worker.past.live:
+        if attempt := worker.attempt:
             worker.end(attempt, Outcome.FAILED, reason)
             return 0
         worker.close(reason)

@@ -1,5 +1,7 @@
 """Deleting an attempt's machine. Only the provider's word puts it down as gone."""
 
+import time
+
 from launchers.contract import Phase
 from launchers.errors import Refused
 from orchestrator.lifecycle.worker import Worker
@@ -10,7 +12,7 @@ DELETE_POLL_SECONDS = 2.0
 DELETING_SECONDS, SILENT_SECONDS, REFUSING_SECONDS = 1200, 300, 60
 
 
-def delete(worker: Worker, attempt: Attempt) -> float | None:
+def delete(worker: Worker, attempt: Attempt) -> float:
     worker.activity, worker.note = "deleting", attempt.reason
     _record_if_overdue(worker, attempt)
     settled, error = worker.settled(attempt), None
@@ -25,8 +27,9 @@ def delete(worker: Worker, attempt: Attempt) -> float | None:
     worker.delete_tries += 1
     if not settled or not out_of_patience(worker.delete_tries, error):
         return DELETE_POLL_SECONDS
-    worker.close(f"{attempt.job} is not confirmed deleted: {error or 'it is still listed'}")
-    return None
+    worker.undeletable[attempt.job] = str(error or "the provider still lists it")
+    worker.delete_tries = 0
+    return 0
 
 
 def out_of_patience(tries: int, error: Exception | None) -> bool:
@@ -39,7 +42,7 @@ def out_of_patience(tries: int, error: Exception | None) -> bool:
 
 
 def _record_if_overdue(worker: Worker, attempt: Attempt) -> None:
-    if not attempt.overdue and worker.now() > attempt.deadline + TEARDOWN_SECONDS:
+    if not attempt.overdue and time.time() > attempt.deadline + TEARDOWN_SECONDS:
         status = worker.glance(attempt)
         if not status or status.phase is not Phase.GONE:
             worker.journal.record("overdue", job=attempt.job)

@@ -1,5 +1,6 @@
 """Following a job from its submission to its end, and pulling its results on the way."""
 
+import time
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -55,7 +56,7 @@ def late_arrival(worker: Worker) -> bool:
 def _reason_to_end(worker: Worker, attempt: Attempt) -> Ending | None:
     if worker.crew.stop.is_set():
         return Outcome.STOPPED, "stopped"
-    if worker.now() >= attempt.deadline - LAST_PULL_SECONDS:
+    if time.time() >= attempt.deadline - LAST_PULL_SECONDS:
         return Outcome.LOST, "it reached its deadline"
     return None
 
@@ -65,7 +66,7 @@ def _too_slow_to_start(worker: Worker, attempt: Attempt) -> Ending | None:
     if attempt.started or not isinstance(platform, CloudPlatform):
         return None
     minutes = platform.startup_minutes + (platform.queue_minutes if worker.queued_until else 0)
-    if worker.now() < attempt.billed_from + 60 * minutes:
+    if time.time() < attempt.billed_from + 60 * minutes:
         return None
     return Outcome.LOST, f"it did not start within {minutes:g} minutes ({worker.note or 'booting'})"
 
@@ -77,25 +78,20 @@ def _observe(worker: Worker, attempt: Attempt) -> Status:
         return status
     _record_sighting(worker, attempt, status)
     if status.phase is Phase.QUEUED:
-        worker.queued_until = worker.now()
+        worker.queued_until = time.time()
     else:
         worker.leave_queue(attempt)
     return status
 
 
 def _record_sighting(worker: Worker, attempt: Attempt, status: Status) -> None:
-    price, location = attempt.price, status.location or attempt.location
-    if status.usd_per_hour and not (price and abs(status.usd_per_hour - price.usd_per_hour) < 1e-6):
-        today = datetime.fromtimestamp(worker.now(), UTC).date().isoformat()
+    if not attempt.seen or status.id != attempt.machine:
+        worker.journal.record("seen", job=attempt.job, machine=status.id, location=status.location)
+    quoted = attempt.price.usd_per_hour if attempt.price else 0
+    if status.usd_per_hour and abs(status.usd_per_hour - quoted) > 1e-6:
+        today = datetime.fromtimestamp(time.time(), UTC).date().isoformat()
         price = Price(status.usd_per_hour, f"{attempt.provider}, for this machine", today)
-    if not attempt.seen or (price, location) != (attempt.price, attempt.location):
-        worker.journal.record(
-            "seen",
-            job=attempt.job,
-            machine=status.id,
-            location=location,
-            price=price and asdict(price),
-        )
+        worker.journal.record("priced", job=attempt.job, price=asdict(price))
 
 
 def _bring_up(worker: Worker, attempt: Attempt, status: Status) -> Ending | None:
@@ -121,7 +117,7 @@ def _bring_up(worker: Worker, attempt: Attempt, status: Status) -> Ending | None
 
 def _too_dear(worker: Worker, attempt: Attempt) -> bool:
     with worker.journal.lock:
-        return attempt.dearer and budget.unreserved(worker.journal.history, worker.now()) < -1e-6
+        return attempt.dearer and budget.unreserved(worker.journal.history, time.time()) < -1e-6
 
 
 def _follow(worker: Worker, attempt: Attempt, status: Status, *, last_look: bool) -> Ending | None:

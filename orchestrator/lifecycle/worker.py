@@ -1,6 +1,7 @@
 """What the lifecycle has in hand while it sees one unit through."""
 
 import threading
+import time
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -26,13 +27,20 @@ class Crew:
 class Worker:
     def __init__(self, task: Assignment, launcher: Launcher[Any], account: str, crew: Crew) -> None:
         self.task, self.launcher, self.account, self.crew = task, launcher, account, crew
-        self.journal, self.now = crew.journal, crew.journal.clock
+        self.journal = crew.journal
         self.past = self.journal.history.units[task.unit]
         self.activity, self.note = "starting", ""  # for the display
         self.queued_until: float | None = None
         self.metered_seconds: float | None = None
         self.delete_tries = 0
-        self._born = self.now()
+        self.undeletable: dict[str, str] = {}  # job: why its deletion was given up
+        self._born = time.time()
+
+    @property
+    def attempt(self) -> Attempt | None:
+        """The one to attend to."""
+        live = (each for each in self.past.attempts if each.gone is None)
+        return next((each for each in live if each.job not in self.undeletable), None)
 
     def glance(self, attempt: Attempt) -> Status | None:
         """The job's status, where failing to learn it must not get in the way."""
@@ -44,7 +52,7 @@ class Worker:
     def settled(self, attempt: Attempt) -> bool:
         """Whether the provider would be showing the attempt's machine by now, if it has one."""
         answered = attempt.submitted or min(self._born, attempt.requested + SUBMIT_SECONDS)
-        return attempt.seen or self.now() >= answered + self.launcher.settle_seconds
+        return attempt.seen or time.time() >= answered + self.launcher.settle_seconds
 
     def leave_queue(self, attempt: Attempt) -> None:
         if self.queued_until:

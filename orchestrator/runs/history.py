@@ -105,10 +105,6 @@ class UnitHistory:
         return self.attempts[self.forgiven :]
 
     @property
-    def live(self) -> Attempt | None:
-        return next((attempt for attempt in self.attempts if attempt.gone is None), None)
-
-    @property
     def complete(self) -> bool:
         return self.closed and self.problem is None
 
@@ -181,10 +177,11 @@ def _advance(attempt: Attempt, event: Event) -> None:
             attempt.submitted = time
         case "seen":
             attempt.seen, attempt.gone = True, None
-            attempt.machine, attempt.location = event["machine"], event["location"]
-            quoted, attempt.price = attempt.price, event["price"] and Price(**event["price"])
-            if quoted and attempt.price and attempt.price.usd_per_hour > quoted.usd_per_hour:
-                attempt.dearer = True
+            attempt.machine = event["machine"]
+            attempt.location = event.get("location") or attempt.location
+        case "priced":
+            quoted, attempt.price = attempt.price, Price(**event["price"])
+            attempt.dearer = not quoted or attempt.price.usd_per_hour > quoted.usd_per_hour
         case "queued":
             attempt.billed_from = event["until"]
         case "started":

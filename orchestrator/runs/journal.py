@@ -4,7 +4,7 @@ import fcntl
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -15,24 +15,21 @@ from orchestrator.runs.history import Event, History
 JOURNAL_FILE = "events.jsonl"
 VERSION = 1
 
-Clock = Callable[[], float]
-
 
 class RunBusy(InputError):
     """Another process holds the run's lock."""
 
 
 class Journal:
-    def __init__(self, path: Path, clock: Clock) -> None:
+    def __init__(self, path: Path) -> None:
         self._log = AppendLog(path)
         self.history = _parse(self._log.recover(), path)
-        self.clock = clock
         self.lock = threading.RLock()
 
     def record(self, event: str, **fields: object) -> bool:
         """Whether it reached the disk. It counts at once either way, so deletion never waits."""
         with self.lock:
-            line = _line({"event": event, "time": self.clock(), **fields})
+            line = _line({"event": event, "time": time.time(), **fields})
             self.history.apply(json.loads(line))
             return self._log.append(line.encode())
 
@@ -47,7 +44,7 @@ def begin(folder: Path, **header: object) -> None:
 
 
 @contextmanager
-def writing(folder: Path, clock: Clock = time.time) -> Iterator[Journal]:
+def writing(folder: Path) -> Iterator[Journal]:
     """A run is alive for as long as a process is in here."""
     path = folder / JOURNAL_FILE
     with path.open("rb+") as held:
@@ -57,7 +54,7 @@ def writing(folder: Path, clock: Clock = time.time) -> Iterator[Journal]:
             time.sleep(0.02)
         else:
             raise RunBusy(f"Another study command is working on {folder}. Wait for it, or stop it.")
-        yield Journal(path, clock)
+        yield Journal(path)
 
 
 def is_alive(folder: Path) -> bool:

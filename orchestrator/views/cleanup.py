@@ -9,7 +9,7 @@ from orchestrator.cleanup import Leftover, Survey
 from orchestrator.views.terminal import count, dollars, duration, say, show, table, warn
 
 
-def as_json(found: Survey, stuck: list[str], dry_run: bool) -> dict[str, object]:
+def as_json(found: Survey, stuck: dict[str, str], dry_run: bool) -> dict[str, object]:
     return {
         "dry_run": dry_run,
         "resources": [
@@ -30,11 +30,11 @@ def show_survey(found: Survey, console: Console) -> None:
         say(f"Not set up here, so not asked: {', '.join(skipped)}.", console=console)
 
 
-def show_outcome(found: Survey, stuck: list[str], dry_run: bool, console: Console) -> None:
+def show_outcome(found: Survey, stuck: dict[str, str], dry_run: bool, console: Console) -> None:
     for provider, why in found.unlisted.items():
         warn(f"{provider} could not be listed, so it is not known to be clean: {why}", "bold red")
-    for problem in stuck:
-        warn(f"MAY STILL BE BILLING: {problem}", "bold red")
+    for job, why in stuck.items():
+        warn(f"{job} MAY STILL BE BILLING: {why}", "bold red")
     doomed = count(len(found.doomed), "resource")
     if found.doomed and not stuck:
         say(f"Would delete {doomed}." if dry_run else f"Deleted {doomed}.", console=console)

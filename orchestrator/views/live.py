@@ -73,7 +73,7 @@ class _View:
             warn(f"{time.strftime('%T')} {row.platform}: {', '.join(filter(None, parts))}", None)
 
     def _tell_news(self, worker: Worker) -> None:
-        name, attempt = worker.task.unit.platform, worker.past.live
+        name, attempt = worker.task.unit.platform, worker.attempt
         for ended in worker.past.recent:
             if ended.outcome == "lost":
                 self._once(ended.job, f"{name}: lost {ended.job}: {ended.reason}")
@@ -124,7 +124,7 @@ def _row(name: str, workers: list[Worker]) -> Row:
 
 
 def _seconds_left(worker: Worker) -> float:
-    task, attempt = worker.task, worker.past.live
+    task, attempt = worker.task, worker.attempt
     elapsed = time.time() - attempt.billed_from if attempt else 0
     scoring = attempt and task.copy(attempt).work.variants
     setup = 0 if scoring else max(0, task.estimator.setup_seconds(task.platform) - elapsed)

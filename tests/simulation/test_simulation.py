@@ -1,0 +1,72 @@
+from collections import Counter
+
+import pytest
+
+from orchestrator.cleanup import Leftover
+from orchestrator.runs.history import Attempt
+from tests.simulation.cloud import Cloud, Faults
+from tests.simulation.world import World
+
+
+def play(seed, **options):
+    try:
+        return World(seed, **options).play()
+    except AssertionError as error:
+        error.add_note(f"replay with World({seed}, **{options}).play()")
+        raise
+
+
+@pytest.mark.parametrize("first", [0, 150])
+def test_faults_leave_no_machine_billing_and_no_variant_unscored(first):
+    notes = sum((play(seed).notes for seed in range(first, first + 150)), Counter())
+    for reached in ("killed", "lost", "stopped", "no capacity", "exit 3", "cap nearly spent"):
+        assert notes[reached], f"no story reached {reached!r}"
+
+
+@pytest.mark.parametrize("seed", [245, 881, 1333])
+def test_a_machine_that_turns_up_after_it_was_given_up_is_billed_and_deleted(seed):
+    assert any(machine.very_late for machine in play(seed).cloud.machines)
+
+
+def test_a_kill_at_every_step():
+    faults = Faults(lost_reply=0.1, preempted=0.3, late=0.3, slow_delete=0.3)
+    step = 1
+    while play(2, faults=faults, kill_at=step).killed_first_run:
+        step += 1
+    assert step > 60
+
+
+def test_a_seed_replays_exactly():
+    first, second = play(7), play(7)
+    assert (first.now, first.steps, first.notes) == (second.now, second.steps, second.notes)
+
+
+def trusting_terminate(cloud, job, terminate=Cloud.terminate):
+    terminate(cloud, job)
+    return True
+
+
+def forgetful_bill(attempt, now, billed=Attempt.billed_seconds):
+    return billed(attempt, now) * (attempt.outcome != "lost")
+
+
+def greedy_judge(resource, named):
+    return Leftover(resource, True, "")
+
+
+@pytest.mark.parametrize(
+    ("target", "broken", "caught_as"),
+    [
+        ("orchestrator.lifecycle.worker.Worker.settled", lambda *_: True, "without naming|s of"),
+        ("tests.simulation.cloud.Cloud.terminate", trusting_terminate, "without naming|s of"),
+        ("orchestrator.lifecycle.budget.unreserved", lambda *_: 1e9, "under a cap"),
+        ("orchestrator.jobs.progress.Progress.scored_ids", lambda _: [], "scored"),
+        ("orchestrator.cleanup._judge", greedy_judge, "stranger"),
+        ("orchestrator.runs.history.Attempt.billed_seconds", forgetful_bill, "s of"),
+    ],
+)
+def test_the_simulation_catches_a_broken_lifecycle(target, broken, caught_as, monkeypatch):
+    monkeypatch.setattr(target, broken)
+    with pytest.raises(AssertionError, match=caught_as):
+        for seed in range(300):
+            play(seed)

@@ -1,0 +1,244 @@
+"""One seeded story: a run on a faulty cloud, killed, resumed and cleaned up, and then audited.
+
+All of the orchestrator is real, from the journal on disk to the cost report. Only time, threads
+and the provider are not.
+"""
+
+import heapq
+import os
+import random
+import shutil
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from dataclasses import fields
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from unittest.mock import patch
+
+from launchers.contract import Resource
+from orchestrator import cleanup, execution, home, resuming, starting
+from orchestrator.accounts import Accounts
+from orchestrator.config import loading
+from orchestrator.errors import Exit
+from orchestrator.files import AppendLog
+from orchestrator.jobs import job_inputs
+from orchestrator.lifecycle import steps
+from orchestrator.planning.plan import Plan
+from orchestrator.runs import costs, journal
+from orchestrator.runs.merge import Pulled
+from tests.simulation.cloud import Cloud, Faults, Machine, score
+from workloads import records
+
+EPOCH = 1_800_000_000.0
+SLOWEST_POLL = 10  # polling less often than the real thing is no easier, and much quicker
+TOKENS_A_SECOND = 400
+SETTINGS = {"workloads": ["forward", "scoring"], "every": 10, "hold_minutes": 5}
+
+
+class Killed(BaseException):
+    """SIGKILL: nothing in the orchestrator catches it."""
+
+
+@cache
+def prepared_inputs(shards):
+    keeper = TemporaryDirectory()
+    prepared = job_inputs.gather(loading.load("demo", SETTINGS), Path(keeper.name), shards)
+    return keeper, prepared
+
+
+class World:
+    def __init__(self, seed, faults=None, kill_at=None):
+        self.random = random.Random(seed)
+        self.now = EPOCH
+        chances = {each.name: self.random.choice([0, 0, 0.1, 0.3]) for each in fields(Faults)}
+        chances["very_late"] /= 3
+        self.cloud = Cloud(self, faults or Faults(**chances))
+        self.cloud.refuses_every_delete = faults is None and self.random.random() < 0.04
+        self.seconds_a_variant = 768 / TOKENS_A_SECOND * self.random.uniform(1, 10)
+        self.platforms = ["P3", "P5"][: self.random.randint(1, 2)]
+        self.shards = self.random.randint(1, 3)
+        machines = len(self.platforms) * self.shards
+        self.cap = machines * self.random.choice([0.85, 1.2, 2, 10])
+        self.kill_at = kill_at
+        self.steps = 0
+        self.fuse = self.interrupt_at = None
+        self.absences = []
+        self.notes = Counter()
+
+    # What stands in for the operating system
+
+    def may_die(self):
+        self.steps += 1
+        if self.steps == self.fuse:
+            raise Killed
+
+    def _sleep(self, seconds):
+        self.now += seconds
+
+    def _conduct(self, workers, watcher):
+        due = [(self.now, index) for index in range(len(workers))]
+        while due:
+            when, index = heapq.heappop(due)
+            self.now = max(self.now, when)
+            assert self.now < EPOCH + 1e6, "the lifecycle never ends"
+            if self.interrupt_at and self.steps >= self.interrupt_at:
+                workers[index].crew.stop.set()
+            if (seconds := steps.step(workers[index])) is not None:
+                polling = workers[index].activity != "deleting" and seconds
+                heapq.heappush(due, (self.now + (SLOWEST_POLL if polling else seconds), index))
+
+    @contextmanager
+    def _patched(self, folder):
+        append = AppendLog.append
+
+        def mortal_append(log, data):
+            try:
+                self.may_die()
+            except Killed:
+                append(log, data[: self.random.randrange(len(data) + 1)])
+                raise
+            return append(log, data)
+
+        def crash(message, *arguments):
+            raise  # the lifecycle survives its own bugs, which must not hide them here
+
+        replacements = {
+            "time.time": lambda: self.now,
+            "time.sleep": self._sleep,
+            "os.fsync": lambda descriptor: None,
+            "orchestrator.accounts.open_launcher": lambda provider, state: self.cloud,
+            "orchestrator.accounts.at_once": lambda call, items: list(map(call, items)),
+            "orchestrator.cleanup.at_once": lambda call, items: list(map(call, items)),
+            "orchestrator.cleanup.PROVIDERS": ["runpod"],
+            "orchestrator.execution.awake": ExitStack,
+            "orchestrator.execution.write_results": lambda *arguments: [],
+            "orchestrator.execution.write_report": lambda run: None,
+            "orchestrator.files.AppendLog.append": mortal_append,
+            "orchestrator.jobs.bundle.code": dict,
+            "orchestrator.lifecycle.conductor.conduct": self._conduct,
+            "orchestrator.lifecycle.steps.log.exception": crash,
+            "orchestrator.planning.estimates.Estimator.speed": lambda *_: (TOKENS_A_SECOND, ""),
+        }
+        with ExitStack() as stack:
+            stack.enter_context(patch.dict(os.environ, XDG_STATE_HOME=str(folder / "state")))
+            for target, replacement in replacements.items():
+                stack.enter_context(patch(target, replacement, create=True))
+            yield
+
+    # What the user does
+
+    def play(self):
+        keeper, prepared = prepared_inputs(self.shards)
+        with TemporaryDirectory() as name, self._patched(folder := Path(name)):
+            self.study = loading.load("demo", SETTINGS | {"max_cost": self.cap})
+            inputs = shutil.copytree(keeper.name, folder / "inputs")
+            plan = Plan(self.study, prepared, [], 0, [])
+            self.run = starting.Draft(plan, self.platforms, inputs).begin(folder / "run")
+            theirs = Resource("runpod", "pod", "x", "study-x", "", "another", "x", 9e9, EPOCH, 1)
+            self.cloud.machines.append(stranger := Machine(theirs))
+
+            self._survive(self._resume, self.kill_at or self._some_step())
+            self.killed_first_run = bool(self.notes["killed"])
+            while self.random.random() < 0.7:
+                self._survive(self.random.choice([self._resume, self._cleanup]), self._some_step())
+            self._stay_away(500)  # until even the latest machine shows
+            self.cloud.faults = Faults()
+            still_billing = self._cleanup()
+
+            self.cloud.machines.remove(stranger)
+            assert stranger.deleted > self.now, "a stranger's machine was deleted"
+            self._audit_machines(still_billing)
+            self._audit_bill()
+            if not still_billing:
+                self.cloud.refuses_every_delete = False
+                self._resume(cap=1000)
+                self._audit_scores(prepared.variants)
+        return self
+
+    def _some_step(self):
+        return self.random.choice([None, self.random.randint(1, 40), self.random.randint(1, 500)])
+
+    def _survive(self, command, fuse):
+        self.fuse = fuse and self.steps + fuse
+        if not self.kill_at and self.random.random() < 0.15:
+            self.interrupt_at = self.steps + self.random.randint(1, 300)
+        try:
+            command()
+        except Killed:
+            self.notes["killed"] += 1
+        self.fuse = self.interrupt_at = None
+        self._stay_away(self.random.choice([1, 60, 600, 20_000]))
+
+    def _stay_away(self, seconds):
+        self.absences.append((self.now, self.now + seconds))
+        self.now += seconds
+
+    def _resume(self, cap=None):
+        accounts = Accounts()
+        with journal.writing(self.run.folder) as record:
+            resuming.check_accounts(record.history, accounts)
+            if cap:
+                record.record("budget", max_cost=cap)
+            end = execution.execute(self.run, self.study, record, self.platforms, accounts, print)
+        named = {attempt.job for attempt in end.still_billing}
+        left = {m.resource.name for m in self._ours_listed() if not m.very_late}
+        assert left <= named, f"the run ended without naming {left - named}"
+        assert (end.exit_code == Exit.STILL_BILLING) == bool(named)
+
+    def _cleanup(self):
+        accounts = Accounts()
+        found = cleanup.survey(accounts, [])
+        return cleanup.sweep(found, accounts, print) | found.unlisted
+
+    # What must be true at the end
+
+    def _ours_listed(self):
+        return [m for m in self.cloud.listed() if m.resource.owner == home.owner()]
+
+    def _audit_machines(self, still_billing):
+        left = {machine.resource.name for machine in self._ours_listed()}
+        assert left == set(still_billing), f"left {left}, but named {still_billing}"
+        assert not left or self.cloud.refuses_every_delete, f"left {left}"
+        assert {path.name for path in home.job_homes().iterdir()} <= left, "keys were left"
+        names = [machine.resource.name for machine in self.cloud.machines]
+        assert len(names) == len(set(names)), "a create was sent twice"
+        self.notes["exit 3"] += bool(left)
+
+    def _audit_bill(self):
+        history, machines = self.run.history(), self.cloud.machines
+        self.notes.update(attempt.outcome for attempt in history.attempts.values())
+        # Nobody can know of a machine that came after the settling time and went unseen.
+        for machine in (m for m in machines if m.noticed or not m.very_late):
+            counted = history.attempts[machine.resource.name].billed_seconds(self.now)
+            truth = machine.billed_seconds(self.now)
+            assert counted >= truth - 2, f"{machine.resource.name}: {counted} s of {truth} s"
+        total = costs.total([history], self.now)
+        counted = sum(attempt.billed_seconds(self.now) for attempt in history.attempts.values())
+        assert abs(total.billed_seconds - counted) < 1e-3, "the report's parts do not add up"
+
+        if not any(map(self._beyond_control, machines)):
+            bill = (
+                sum(m.billed_seconds(self.now) * m.resource.usd_per_hour for m in machines) / 3600
+            )
+            assert bill <= self.cap, f"${bill:.2f} was billed under a cap of ${self.cap:.2f}"
+            self.notes["cap checked"] += 1
+            self.notes["cap nearly spent"] += bill > 0.7 * self.cap
+
+    def _beyond_control(self, machine):
+        """No cap can hold for a machine that could not end itself, or that cost more than it was
+        quoted, while nobody was able to delete it."""
+        born, ends = machine.resource.created, machine.ends
+        away = any(born < back and left < ends and back - left > 30 for left, back in self.absences)
+        undeletable = away or self.cloud.refuses_every_delete
+        dearer = machine.resource.usd_per_hour > 4
+        return machine.very_late or (undeletable and (dearer or not machine.self_deletes))
+
+    def _audit_scores(self, variants):
+        for names, units in self.run.history().groups().items():
+            files = [self.run.pulled(a) / records.RECORDS_FILE for u in units for a in u.attempts]
+            ids = [id for file in files for r in records.read(file, "scores") for id in r["ids"]]
+            assert sorted(ids) == list(range(variants)), f"{names} scored {sorted(ids)}"
+            merged = Pulled(self.run, units).scores()
+            assert dict(merged["id", "alt_score"].rows()) == {id: score(id) for id in ids}
+            assert all(unit.complete for unit in units), [unit.problem for unit in units]
