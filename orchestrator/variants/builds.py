@@ -3,6 +3,7 @@
 A quarter of SNVs match any reference by chance, so a wrong build would otherwise give scores.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -10,7 +11,7 @@ from pathlib import Path
 import polars as pl
 
 from orchestrator.errors import InputError
-from orchestrator.variants.contigs import contig_key, contig_keys, is_accession
+from orchestrator.variants.contigs import is_accession, key_of
 from orchestrator.variants.notes import Skip
 from orchestrator.variants.reference import Piece, Reference
 
@@ -34,31 +35,25 @@ class BuildCheck:
     ) -> None:
         self._files, self._rows, self._reference = files, rows, reference
         self._found: dict[int, str] = {}  # what the reference has at some mismatched rows
-        self._lengths = [dict(zip(contig_keys(of), of.values(), strict=True)) for of in lengths]
-        name = pl.col("chrom").cast(pl.String)
-        self._uses = (
-            rows.lazy()
-            .filter(pl.col("skip").is_null())
-            .select("file", "chrom")
-            .unique(maintain_order=True)
-            .select(contig_key(name), "file", name=name, versioned=is_accession(name))
-            .collect()
-            .rows_by_key("chrom")
-        )
+        self._lengths = [{key_of(name): bases for name, bases in of.items()} for of in lengths]
+        self._uses: dict[str, list[tuple[int, str]]] = defaultdict(list)
+        uses = rows.lazy().filter(pl.col("skip").is_null()).select("file", "chrom")
+        for file, name in uses.unique(maintain_order=True).collect().iter_rows():
+            self._uses[key_of(name)].append((file, name))
 
     def check_contig(self, piece: Piece) -> None:
         """Compares the lengths and accessions that the files give the piece's contig."""
         accessions = []
-        for file, name, versioned in self._uses[piece.contig]:
+        for file, name in self._uses[piece.contig]:
             length = self._lengths[file].get(piece.contig)
             if length and (length != piece.end if piece.whole else length < piece.end):
                 raise InputError(
                     f"{self._files[file]} declares {length:,} bases for {name}, but in "
                     f"{self._reference.path} it runs to {piece.end:,}. {_ADVICE}"
                 )
-            if versioned:
+            if is_accession(name):
                 accessions.append((self._files[file], name))
-        if accessions and pl.select(is_accession(pl.lit(piece.name))).item():
+        if is_accession(piece.name):
             accessions.append((self._reference.path, piece.name))
         for (path, name), (other_path, other_name) in pairwise(accessions):
             if name.upper() != other_name.upper():

@@ -1,6 +1,6 @@
 """One name for each contig, however a file spells it."""
 
-from collections.abc import Iterable
+import re
 
 import polars as pl
 
@@ -10,21 +10,26 @@ _ALIASES = {f"NC_{number:06}": name for number, name in enumerate(_HUMAN_CHROMOS
     "NC_001807": "MT",
     "M": "MT",
 }
-_ACCESSION = r"^(N[CGTWZ]_[A-Z]*\d+)\.\d+$"
+_ACCESSION = re.compile(r"(N[CGTWZ]_[A-Z]*\d+)\.\d+", re.IGNORECASE)
+
+
+def key_of(name: str) -> str:
+    """`17` for `17`, `chr17` and any version of `NC_000017`. `MT` for `chrM`."""
+    bare = name.strip().upper().removeprefix("CHR")
+    if accession := _ACCESSION.fullmatch(bare):
+        bare = accession[1]
+    return _ALIASES.get(bare, bare)
 
 
 def contig_key(name: pl.Expr) -> pl.Expr:
-    """`17` for `17`, `chr17` and any version of `NC_000017`. `MT` for `chrM`."""
-    bare = name.cast(pl.String).str.strip_chars().str.to_uppercase().str.strip_prefix("CHR")
-    return bare.str.replace(_ACCESSION, "${1}").replace(_ALIASES)
+    """`key_of` for a column, to join on."""
+    return name.cast(pl.String).map_batches(_keys, pl.String, is_elementwise=True)
 
 
-def contig_keys(names: Iterable[str]) -> list[str]:
-    return (
-        pl.select(contig_key(pl.lit(pl.Series(list(names), dtype=pl.String)))).to_series().to_list()
-    )
-
-
-def is_accession(name: pl.Expr) -> pl.Expr:
+def is_accession(name: str) -> bool:
     """Whether the name is a RefSeq accession with a version, which fixes the genome build."""
-    return name.str.to_uppercase().str.contains(_ACCESSION)
+    return bool(_ACCESSION.fullmatch(name))
+
+
+def _keys(names: pl.Series) -> pl.Series:
+    return names.replace({name: key_of(name) for name in names.drop_nulls().unique()})

@@ -11,7 +11,7 @@ from isal import igzip, isal_zlib
 
 from orchestrator.errors import InputError
 
-GZIP_MAGIC = b"\x1f\x8b"
+_BGZIP_END = bytes.fromhex("1f8b08040000000000ff0600424302001b0003000000000000000000")
 BLOCK_BYTES = 8 << 20
 
 
@@ -27,10 +27,21 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     with stream:
         try:
-            compressed = stream.peek().startswith(GZIP_MAGIC)
+            head = stream.peek()
+            if head.startswith(_BGZIP_END[:4]) and head[12:14] == b"BC":
+                _check_bgzip_end(stream)
+            compressed = head.startswith(_BGZIP_END[:2])
             yield cast(BinaryIO, igzip.open(stream) if compressed else stream)  # type: ignore[no-untyped-call]
         except (EOFError, igzip.BadGzipFile, isal_zlib.error) as error:
             raise damaged(path, error) from error
+
+
+def _check_bgzip_end(stream: BinaryIO) -> None:
+    """Cut between two of its blocks, a bgzip file is still valid gzip."""
+    stream.seek(max(stream.seek(0, os.SEEK_END) - len(_BGZIP_END), 0))
+    if stream.read() != _BGZIP_END:
+        raise EOFError("it lacks bgzip's end marker")
+    stream.seek(0)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from orchestrator.errors import InputError
 from orchestrator.variants.files import BLOCK_BYTES, open_bytes, open_text, starts_with
 from orchestrator.variants.headers import Layout, Rows, inferred_layout, named_layout, no_layout
 
-HEADER_SEARCH_ROWS = 200
+HEADER_SEARCH_ROWS = 1000
 _SEPARATORS = "\t,;| "
 _JOINER = "\x1f"  # polars splits text far faster than it converts Python lists
 
@@ -96,7 +96,7 @@ def _workbook_grid(path: Path) -> Grid:
         with open_bytes(path) as stream:
             workbook = CalamineWorkbook.from_filelike(stream)
         sheets = {
-            sheet.name: workbook.get_sheet_by_name(sheet.name).to_python(skip_empty_area=False)
+            sheet.name: _sheet_rows(workbook, sheet.name)
             for sheet in workbook.sheets_metadata
             if sheet.visible == SheetVisibleEnum.Visible
         }
@@ -125,6 +125,11 @@ def _workbook_grid(path: Path) -> Grid:
     rows = [_JOINER.join(map(_cell_text, row)) for row in sheets[name][layout.first_row :]]
     lines = range(layout.first_row + 1, len(sheets[name]) + 1)
     return Grid(layout, iter([_block(lines, pl.Series(rows, dtype=pl.String), _JOINER)]))
+
+
+def _sheet_rows(workbook: CalamineWorkbook, name: str) -> Sequence[Sequence[object]]:
+    sheet = workbook.get_sheet_by_name(name, load_merged_cells=False)
+    return sheet.to_python(skip_empty_area=False)
 
 
 def _cell_text(cell: object) -> str:

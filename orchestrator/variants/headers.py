@@ -46,23 +46,23 @@ def named_layout(path: Path, rows: Rows) -> Layout | None:
 
 def inferred_layout(path: Path, rows: Rows) -> Layout | None:
     """A column of ids under any header or none, or four bare columns."""
+    width = max(map(len, rows), default=0)
     filled = [number for number, row in enumerate(rows) if any(row)]
     for place, number in enumerate(filled):
-        row, above = rows[number], filled[:place]
-        ids = [index for index, cell in enumerate(row) if _VARIANT_ID.match(cell[:1000])]
-        if len({row[index] for index in ids}) > 1 and not _same_position(row, ids):
-            raise InputError(
-                f"{path}: both {row[ids[0]]!r} and {row[ids[1]]!r} could be the variant of line "
-                f"{number + 1}. Remove the column that does not go with your reference."
-            )
-        if ids and not above:
-            return Layout(number, [""] * ids[0] + ["id"], {"id": ids[0]})
-        if ids:
-            named = [n for n in above if _ID_NAMES & set(map(_plain, rows[n][ids[0] :][:1]))]
-            header = (named or above)[-1]
-            return Layout(header + 1, rows[header], {"id": ids[0]})
-        if not above and _BARE_VARIANT.fullmatch("\t".join(row[:4])):
-            return Layout(number, VARIANT_COLUMNS, {n: i for i, n in enumerate(VARIANT_COLUMNS)})
+        row = rows[number]
+        if not place and _BARE_VARIANT.fullmatch("\t".join(row[:4])):
+            header = VARIANT_COLUMNS + [""] * (width - 4)
+            return Layout(number, header, {role: header.index(role) for role in VARIANT_COLUMNS})
+        if (column := _id_column(path, row)) is None:
+            continue
+        above = {n: rows[n][column] for n in filled[:place] if column < len(rows[n])}
+        named = [n for n, cell in above.items() if _plain(cell) in _ID_NAMES]
+        # A cell with a long number in it is a mistyped id, not a header.
+        wordy = [n for n, cell in above.items() if cell and not re.search(r"\d{3}", cell)]
+        if headers := named or wordy:
+            return Layout(headers[-1] + 1, rows[headers[-1]], {"id": column})
+        header = ["id" if index == column else "" for index in range(width)]
+        return Layout(filled[0], header, {"id": column})
     return None
 
 
@@ -88,8 +88,14 @@ def distinct_names(names: Iterable[str], taken: Iterable[str]) -> list[str]:
     return result
 
 
-def _same_position(row: Sequence[str], ids: list[int]) -> bool:
-    return len({match["pos"] for i in ids if (match := _VARIANT_ID.match(row[i]))}) == 1
+def _id_column(path: Path, row: Sequence[str]) -> int | None:
+    ids = {index: id for index, cell in enumerate(row) if (id := _VARIANT_ID.match(cell[:500]))}
+    if len({id["pos"] for id in ids.values()}) > 1:
+        raise InputError(
+            f"{path}: any of {', '.join(repr(row[index]) for index in ids)} could be the variant "
+            "of their row. Keep only the column that goes with your reference."
+        )
+    return min(ids, default=None)
 
 
 def _matches(row: Sequence[str]) -> dict[str, list[int]]:

@@ -13,7 +13,7 @@ from orchestrator.variants.headers import distinct_names
 from orchestrator.variants.scored import DEFAULT_MARGIN, check_threshold, scored_rows
 from orchestrator.variants.sources import open_source
 from orchestrator.variants.table_output import with_other_columns, write_table
-from orchestrator.variants.vcf import Vcf, is_bcf, is_vcf
+from orchestrator.variants.vcf import Vcf, is_vcf
 from orchestrator.variants.vcf_output import complete_header, write_vcf
 from workloads.spans import Span, read_spans
 
@@ -77,7 +77,7 @@ def check_output(files: Sequence[Path], output: Path) -> None:
             raise InputError("Several inputs cannot share one VCF. Name a folder or a .tsv file.")
         elif not is_vcf(inputs[0]):
             raise InputError(f"{inputs[0]} is a table, so the output must be .tsv or .csv.")
-        elif target.suffix.lower() == ".bcf" and not is_bcf(inputs[0]):
+        elif target.suffix.lower() == ".bcf":
             complete_header(inputs[0])
 
 
@@ -123,7 +123,7 @@ def panel_spans(folder: Path, ids: Sequence[int]) -> list[Span]:
             kept = [
                 each._replace(id=new_ids[each.id]) for each in span.variants if each.id in new_ids
             ]
-            panel += shards.cut_spans(span.sequence, kept, shards.margin(manifest.window))
+            panel += shards.narrow(span, kept, shards.margin(manifest.window))
     return panel
 
 

@@ -10,7 +10,7 @@ from orchestrator.errors import InputError
 from orchestrator.variants import store
 from orchestrator.variants.alleles import has_unknown_bases, place
 from orchestrator.variants.builds import BuildCheck
-from orchestrator.variants.contigs import contig_keys
+from orchestrator.variants.contigs import key_of
 from orchestrator.variants.files import open_bytes
 from orchestrator.variants.notes import Flag, Skip, skip
 from orchestrator.variants.prepared import Prepared
@@ -87,10 +87,8 @@ def _candidates_by_contig(rows: pl.DataFrame) -> dict[str, pl.DataFrame]:
     by_name = candidates.select("index", "pos", "chrom").collect()
     spellings = by_name.partition_by("chrom", as_dict=True, include_key=False)
     parts: dict[str, list[pl.DataFrame]] = {}
-    for key, part in zip(
-        contig_keys(name for (name,) in spellings), spellings.values(), strict=True
-    ):
-        parts.setdefault(key, []).append(part)
+    for (name,), part in spellings.items():
+        parts.setdefault(key_of(name), []).append(part)
     return {key: pl.concat(frames).sort("pos") for key, frames in parts.items()}
 
 

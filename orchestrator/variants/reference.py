@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.errors import InputError
-from orchestrator.variants.contigs import contig_keys
+from orchestrator.variants.contigs import key_of
 from orchestrator.variants.files import open_bytes
 
 _READ_BYTES = 1 << 20
@@ -65,7 +65,7 @@ class Reference:
                 yield self._piece(header, contig, sequence)
             header, sequence = text.decode(errors="replace").strip(), bytearray()
             self.names.append(header.split()[0] if header else "")
-            [key] = contig_keys([_contig_name(header)])
+            key = key_of(_contig_name(header))
             contig = key if key in wanted else None
         if contig:
             yield self._piece(header, contig, sequence)

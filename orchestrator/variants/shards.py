@@ -3,7 +3,7 @@
 import json
 from bisect import bisect_left
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,24 +30,29 @@ def margin(window: int) -> int:
     return window // 2 + _SLACK
 
 
-def cut_spans(sequence: str | bytearray, variants: list[Variant], margin: int) -> Iterator[Span]:
+def cut_spans(sequence: str | bytearray, variants: pl.DataFrame, margin: int) -> Iterator[Span]:
     """The stretches of `sequence` within `margin` of the variants, which are sorted by offset."""
-    if not variants:
-        return
-    offsets = np.array([variant.offset for variant in variants])
-    ends = np.maximum.accumulate(offsets + [len(variant.ref) for variant in variants]) + margin
-    apart = offsets[1:] - margin > ends[:-1]
-    too_long = np.diff((offsets - offsets[0]) // SPAN_BASES) > 0
-    breaks = (np.flatnonzero(apart | too_long) + 1).tolist()
-    for first, last in pairwise([0, *breaks, len(variants)]):
-        start = max(variants[first].offset - margin, 0)
-        bases = sequence[start : ends[last - 1]]
-        yield Span(
-            bases if isinstance(bases, str) else bases.decode(),
-            [
-                Variant(id, offset - start, ref, alt)
-                for id, offset, ref, alt in variants[first:last]
-            ],
+    offset = pl.col("offset")
+    start = (offset - margin).clip(lower_bound=0)
+    end = (offset + pl.col("ref").str.len_bytes()).cum_max() + margin
+    stretch = (offset - offset.first()) // SPAN_BASES
+    opens = ((start > end.shift()) | (stretch > stretch.shift())).fill_null(True)
+    placed = variants.with_columns(start=pl.when(opens).then(start).forward_fill(), end=end)
+    rows = placed.select("id", offset - pl.col("start"), "ref", "alt").iter_rows()
+    spans = placed.group_by(opens.cum_sum().alias("span"), maintain_order=True).agg(
+        pl.first("start"), pl.last("end"), pl.len()
+    )
+    for _, first, last, count in spans.iter_rows():
+        bases = sequence[first:last]
+        text = bases if isinstance(bases, str) else bases.decode()
+        yield Span(text, list(map(Variant._make, islice(rows, count))))
+
+
+def narrow(span: Span, variants: list[Variant], margin: int) -> Iterator[Span]:
+    """What some of a span's variants need of it."""
+    if variants:
+        yield from cut_spans(
+            span.sequence, pl.DataFrame(variants, Variant._fields, orient="row"), margin
         )
 
 
@@ -68,9 +73,7 @@ class ShardWriter:
         self.variants += variants.height
         self._site_sizes.append(variants["offset"].unique_counts().cast(pl.Int64).to_numpy())
         with self._unsplit.open("a") as lines:
-            for span in cut_spans(
-                sequence, list(map(Variant._make, numbered.iter_rows())), self._margin
-            ):
+            for span in cut_spans(sequence, numbered, self._margin):
                 lines.write(span.to_line())
                 self._written.append(_describe(span))
 
@@ -123,11 +126,10 @@ class ShardWriter:
                 yield span, line
                 continue
             fields = json.loads(line)
+            whole = Span(fields["sequence"], list(map(Variant._make, fields["variants"])))
             for first, end in pairwise([span.first_id, *inner, span.end_id]):
-                kept = fields["variants"][first - span.first_id : end - span.first_id]
-                for part in cut_spans(
-                    fields["sequence"], list(map(Variant._make, kept)), self._margin
-                ):
+                kept = whole.variants[first - span.first_id : end - span.first_id]
+                for part in narrow(whole, kept, self._margin):
                     yield _describe(part), part.to_line().encode()
 
 

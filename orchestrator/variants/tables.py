@@ -39,20 +39,16 @@ class Table:
             raise InputError(f"{path} has a header but no variants.")
         self._blocks = chain([first], blocks)
         self._roles = layout.columns
-        self._header = dict(enumerate(layout.header))
-        if "id" in self._roles and len(layout.header) == self._roles["id"] + 1:
-            # Ids with no header row, or with only their own column named.
-            self._width = max(len(layout.header), _widest(first))
-        else:
-            self._width = len(layout.header)
+        self._header = layout.header
+        self._width = len(layout.header)
         self._kept = [
             index
             for index in range(self._width)
-            if self._header.get(index) or first.select(_cell(index).is_not_null().any()).item()
+            if self._header[index] or first.select(_cell(index).is_not_null().any()).item()
         ]
         variant = {self._roles.get(role) for role in VARIANT_COLUMNS}
         others = [index for index in self._kept if index not in variant]
-        names = (self._header.get(index) or f"column_{index + 1}" for index in others)
+        names = (self._header[index] or f"column_{index + 1}" for index in others)
         self.others = dict(
             zip(distinct_names(names, VARIANT_COLUMNS), map(_column, others), strict=True)
         )
@@ -90,7 +86,10 @@ class Table:
         """False for blank rows, comments, footnotes and the header repeated."""
         first, *rest = map(_column, self._kept)
         no_variant = pl.col("pos").is_null()
-        blank = pl.all_horizontal(cell.is_null() for cell in rest or [first]) & no_variant
+        # Alone in a column of ids, a single word is more likely a mistyped id than a footnote.
+        is_note = first.str.contains(" ") | pl.lit(self._kept[0] != self._roles.get("id"))
+        alone = pl.all_horizontal(cell.is_null() for cell in rest or [first])
+        blank = alone & no_variant & (first.is_null() | is_note)
         comment = first.str.starts_with("#") & (
             pl.lit(self._kept[0] == self._roles.get("chrom"))
             | no_variant
@@ -102,7 +101,7 @@ class Table:
     def _refuse_stray_cells(self, block: pl.DataFrame) -> None:
         cells = pl.col("cells")
         unnamed = [_cell(i).is_not_null() for i in range(self._width) if i not in self._kept]
-        if _widest(block) > self._width:
+        if block.select(cells.list.len().max()).item() > self._width:
             unnamed.append(cells.list.slice(self._width).list.join("").str.strip_chars() != "")
         if unnamed:
             stray = block.filter(
@@ -124,7 +123,3 @@ def _cell(index: int) -> pl.Expr:
 
 def _column(index: int) -> pl.Expr:
     return pl.col(str(index))
-
-
-def _widest(block: pl.DataFrame) -> int:
-    return int(block.select(pl.col("cells").list.len().max()).item())

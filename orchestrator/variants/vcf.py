@@ -15,6 +15,7 @@ from orchestrator.variants.files import BLOCK_BYTES, damaged, open_bytes, open_t
 from orchestrator.variants.headers import distinct_names
 
 FIXED_COLUMNS = ["CHROM", "POS", "ID", "REF", "ALT", "QUAL", "FILTER", "INFO"]
+_HEADER_PAIR = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*"|[^,>]*)')
 _COLUMN_LINE = "#" + "\t".join(FIXED_COLUMNS)
 
 
@@ -25,8 +26,15 @@ def is_bcf(path: Path) -> bool:
 def is_vcf(path: Path) -> bool:
     with open_bytes(path) as stream:
         head = stream.read(1 << 16)
-    declared = re.match(rb"(\xef\xbb\xbf)?\s*##fileformat=VCF", head)
-    return is_bcf(path) or bool(declared) or _COLUMN_LINE.encode() in head
+    announced = re.match(rb"(\xef\xbb\xbf)?\s*##fileformat=VCF", head)
+    return is_bcf(path) or bool(announced) or _COLUMN_LINE.encode() in head
+
+
+def declared(header: list[str], kind: str, key: str) -> dict[str, str]:
+    """The value of `key`, or "", for each ID in the header's `##kind` lines."""
+    lines = (line for line in header if line.startswith(f"##{kind}=<"))
+    definitions = (dict(_HEADER_PAIR.findall(line.partition("<")[2])) for line in lines)
+    return {pairs.get("ID", ""): pairs.get(key, "") for pairs in definitions}
 
 
 @contextmanager
@@ -48,7 +56,7 @@ class Vcf:
         self.header = self._read_header()
         self.contig_lengths = {
             name: int(length)
-            for name, length in self.declared("contig", "length").items()
+            for name, length in declared(self.header, "contig", "length").items()
             if length.isdecimal()
         }
         self.failed_filter = ~pl.col("FILTER").str.to_uppercase().is_in(["PASS", ".", ""])
@@ -58,21 +66,12 @@ class Vcf:
         names = distinct_names(self._names[len(FIXED_COLUMNS) :], [*VARIANT_COLUMNS, *self.others])
         self.others |= {name: samples.list.get(index) for index, name in enumerate(names)}
 
-    def declared(self, kind: str, key: str) -> dict[str, str]:
-        """The value of `key`, or "", for each ID in the header's `##kind` lines."""
-        found = {}
-        for line in self.header:
-            if line.startswith(f"##{kind}=<"):
-                pairs = dict(
-                    re.findall(r'(\w+)=("(?:[^"\\]|\\.)*"|[^,>]*)', line.partition("<")[2])
-                )
-                found[pairs.get("ID", "")] = pairs.get(key, "")
-        return found
-
     def fields(self, batch: pl.DataFrame) -> dict[str, pl.Expr]:
         """What `--where` may name, each as a list of the values that apply to the row's allele."""
         keys = batch["INFO"].head(1000).str.split(";").explode().str.extract(r"^(\w[^=]*)")
-        numbers = dict.fromkeys(keys.drop_nulls().unique(), ".") | self.declared("INFO", "Number")
+        numbers = dict.fromkeys(keys.drop_nulls().unique(), ".") | declared(
+            self.header, "INFO", "Number"
+        )
         info = {name: _info_values(name, number) for name, number in numbers.items()}
         fixed = {name: pl.col(name).str.split(";") for name in ("ID", "QUAL", "FILTER")}
         variant = {name: pl.concat_list(pl.col(name).cast(pl.String)) for name in VARIANT_COLUMNS}

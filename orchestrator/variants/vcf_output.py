@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import polars as pl
 import pysam
@@ -10,7 +11,7 @@ from orchestrator.errors import InputError
 from orchestrator.variants.files import replacing, writing
 from orchestrator.variants.notes import CAVEAT
 from orchestrator.variants.scored import reread
-from orchestrator.variants.vcf import FIXED_COLUMNS, Vcf, htslib_reading
+from orchestrator.variants.vcf import FIXED_COLUMNS, Vcf, declared, htslib_reading
 
 # For each column of scores.tsv: the INFO field, its type and its description.
 _FIELDS = {
@@ -31,61 +32,56 @@ _OURS = "|".join(name for name, _, _ in _FIELDS.values())
 def write_vcf(
     path: Path, source: Vcf, rows: pl.DataFrame, every: int, threshold: float | None, margin: float
 ) -> None:
+    as_bcf = path.suffix.lower() == ".bcf"
+    original = complete_header(source.path) if as_bcf else source.header
+
     def write_text(target: Path) -> None:
         with writing(target) as output:
-            header = _header(source, rows, threshold, margin)
+            header = _header(original, rows, threshold, margin)
             output.write("".join(f"{line}\n" for line in header).encode())
             for batch, scored in reread(source, rows, every):
                 output.write(_records(batch, scored).encode())
 
-    if path.suffix.lower() != ".bcf":
+    if not as_bcf:
         write_text(path)
         return
-    with replacing(path) as scratch:
-        text = scratch.with_suffix(".vcf")
-        try:
-            write_text(text)
-            _convert(text, scratch)
-        finally:
-            text.unlink(missing_ok=True)
+    with replacing(path) as scratch, TemporaryDirectory(prefix=".", dir=path.parent) as folder:
+        text = Path(folder) / "scored.vcf"
+        write_text(text)
+        with (
+            htslib_reading(text) as records,
+            pysam.VariantFile(str(scratch.absolute()), "wb", header=records.header) as output,
+        ):
+            for record in records:
+                output.write(record)
 
 
-def complete_header(path: Path) -> pysam.VariantHeader:
-    """The header with the definitions that the records use but it omits, which BCF requires."""
+def complete_header(path: Path) -> list[str]:
+    """The header, and the definitions that it omits but the records use, which BCF requires."""
     try:
         with htslib_reading(path) as records:
-            for _ in records:
-                pass
-            return records.header.copy()
-    except (OSError, ValueError) as error:
+            if not records.is_bcf:
+                for _ in records:
+                    pass
+            return str(records.header).splitlines()
+    except (OSError, ValueError, NotImplementedError) as error:
         raise InputError(
-            f"{path} is not strict enough VCF to be written as BCF ({error}). "
+            f"{path} cannot be written as BCF, because htslib cannot read it ({error}). "
             "Name the output .vcf or .vcf.gz."
         ) from error
 
 
-def _convert(text: Path, target: Path) -> None:
-    header = complete_header(text)
-    with (
-        htslib_reading(text) as records,
-        pysam.VariantFile(str(target.absolute()), "wb", header=header) as output,
-    ):
-        for record in records:
-            record.translate(output.header)
-            output.write(record)
-
-
 def _header(
-    source: Vcf, rows: pl.DataFrame, threshold: float | None, margin: float
+    original: list[str], rows: pl.DataFrame, threshold: float | None, margin: float
 ) -> Iterator[str]:
-    *meta, columns = source.header
+    *meta, columns = original
     earlier = tuple(f"##INFO=<ID={name}," for name, _, _ in _FIELDS.values())
     if not (meta and meta[0].startswith("##fileformat=")):
         yield "##fileformat=VCFv4.2"
     yield from (line for line in meta if not line.startswith(earlier))
-    declared = source.declared("contig", "ID")
+    contigs = declared(meta, "contig", "ID")
     for contig in rows["chrom"].unique(maintain_order=True):
-        if contig not in declared:
+        if contig not in contigs:
             yield f"##contig=<ID={contig}>"
     for column, (name, kind, description) in _FIELDS.items():
         if column in rows.columns:

@@ -16,7 +16,7 @@ import polars as pl
 
 from orchestrator.errors import InputError
 from orchestrator.variants.cells import as_number, is_missing, refuse_first
-from orchestrator.variants.contigs import contig_key, contig_keys
+from orchestrator.variants.contigs import contig_key, key_of
 
 LONGEST_CONDITION = 2000
 _DEEPEST = 20
@@ -155,7 +155,7 @@ class Condition:
 
 def _equals(field: str, literal: str) -> pl.Expr:
     if field == "chrom":
-        return contig_key(_VALUE) == contig_keys([literal])[0]
+        return contig_key(_VALUE) == key_of(literal)
     same_text = _VALUE.str.to_lowercase() == literal.lower()
     number = _parse_number(literal)
     return same_text if number is None else same_text | as_number(_VALUE).eq_missing(number)

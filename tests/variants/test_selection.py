@@ -1,0 +1,109 @@
+import random
+
+import pytest
+
+from orchestrator.errors import InputError
+from orchestrator.variants import grids
+from tests.variants.lab import CHR17, snv, tsv, vcf
+
+TABLE = "chrom\tpos\tref\talt\tAF\tconsequence\tphyloP (mammalian)\n" + tsv(
+    [
+        (*snv(100), "0.5", "Missense", "-1.5"),
+        (*snv(200), "1e-4", "Splice region", "2,5"),
+        (*snv(300), "NA", "5' UTR", "0"),
+        (*snv(100, "X"), "0", "missense", ""),
+    ],
+    header="",
+)
+VCF = vcf(
+    [
+        ("17", 1001, "G", "A,C", "PASS", "gnomAD_AF=0.9;AF=0.5,0.001;AD=1,30,2;DB"),
+        ("17", 1002, "C", "A", "PASS", "AF=.;AD=40,3;GENES=NBR2,BRCA1"),
+    ],
+    'INFO=<ID=AF,Number=A,Type=Float,Description="Not Number=1, really">',
+    'INFO=<ID=AD,Number=R,Type=Integer,Description="">',
+    'INFO=<ID=DB,Number=0,Type=Flag,Description="">',
+)
+
+
+def kept(lab):
+    return [index for index, note in enumerate(lab.notes()) if note is None]
+
+
+@pytest.mark.parametrize(
+    ("text", "condition", "expected"),
+    [
+        (TABLE, "AF<0.01", [1, 3]),
+        (TABLE, "af < 0.01 or AF is missing", [1, 2, 3]),
+        (TABLE, "AF = 0.50", [0]),
+        (TABLE, "consequence == missense", [0, 3]),
+        (TABLE, "consequence != Missense", [1, 2]),
+        (TABLE, 'consequence in (Splice region, "5\' UTR")', [1, 2]),
+        (TABLE, "consequence ~ splice", [1]),
+        (TABLE, "'phyloP (mammalian)' >= -1", [1, 2]),
+        (TABLE, "chrom == chr17 && !(pos > 100 and pos <= 200)", [0, 2]),
+        (TABLE, "pos == 300 or pos == 100 and chrom == X", [2, 3]),
+        (VCF, "AF < 0.01", [1]),
+        (VCF, "INFO/AD > 10", [0]),
+        (VCF, "DB", [0, 1]),
+        (VCF, "not DB and QUAL >= 50", [2]),
+        (VCF, "GENES == BRCA1", [2]),
+    ],
+    ids=lambda value: {TABLE: "table", VCF: "vcf"}.get(str(value)),
+)
+def test_where_keeps_the_matching_rows(lab, text, condition, expected):
+    lab.prepare(text, where=(condition,))
+    assert kept(lab) == expected
+
+
+def test_rows_that_where_cannot_judge_are_counted_apart(lab):
+    prepared = lab.prepare(TABLE, where=("AF < 0.01", "chrom == 17"))
+    assert prepared.skipped == {"excluded by --where": 2, "no value for --where": 1}
+
+
+@pytest.mark.parametrize(
+    ("condition", "message"),
+    [
+        ("consequense == x", "nearest are 'consequence'"),
+        ("AF <", "expected a number, found the end"),
+        ("AF < 1 2", "expected and, or, or the end"),
+        ("(AF < 1", r"expected '\)'"),
+        ("", "expected a column"),
+        ("consequence > 1", "line 3: 'Missense' is not plainly a number"),
+        ("__import__('os').getcwd()", "does not have"),
+        ("(" * 500, "less nesting"),
+    ],
+)
+def test_a_bad_condition_says_why(lab, condition, message):
+    with pytest.raises(InputError, match=message):
+        lab.prepare(TABLE, where=(condition,))
+
+
+def test_regions_keep_what_overlaps_them(lab):
+    chance = random.Random(0)
+    intervals = [(start, start + chance.choice([1, 5, 60])) for start in range(100, 700, 37)]
+    chance.shuffle(intervals)
+    bed = "track name=x\n# note\n" + "".join(f"chr17\t{a}\t{b}\tname\n" for a, b in intervals)
+    spans = [(start, start + chance.choice([1, 3])) for start in chance.sample(range(90, 790), 700)]
+    rows = [("17", a + 1, CHR17[a:b], snv(a + 1)[3]) for a, b in spans]
+    lab.prepare(tsv([*rows, snv(101, "X")]), regions=lab.write("r.bed", bed))
+    assert kept(lab) == [
+        index for index, (a, b) in enumerate(spans) if any(a < d and c < b for c, d in intervals)
+    ]
+
+
+def test_rows_outside_the_regions_need_no_reference(lab):
+    text = tsv([snv(500), ("2", 500, "A", "C")])
+    prepared = lab.prepare(text, regions=lab.write("r.bed", "17 0 1000\n"))
+    assert prepared.skipped == {"outside --regions": 1}
+
+
+def test_a_bad_interval_names_its_line(lab):
+    with pytest.raises(InputError, match=r"line 2: .* is not a BED interval"):
+        lab.prepare(TABLE, regions=lab.write("r.bed", "17\t0\t5\n17:100-200\n"))
+
+
+def test_every_nth_row_is_counted_across_blocks(lab, monkeypatch):
+    monkeypatch.setattr(grids, "BLOCK_BYTES", 40)
+    lab.prepare(tsv(map(snv, range(100, 130))), every=7)
+    assert lab.table()["pos"].to_list() == [100, 107, 114, 121, 128]
