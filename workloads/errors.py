@@ -1,6 +1,7 @@
 """The failures that a job reports in its own words, and how any other is told to the user."""
 
 import re
+import traceback
 
 from workloads.job import Precision
 
@@ -37,11 +38,12 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def explain(error: Exception) -> JobError | MachineError:
-    """The error in one line, and of the class that says whether to try another machine."""
+    """One line, in the class that says whether to try another machine. Logs any surprise."""
     if isinstance(error, JobError | MachineError):
         kind = JobError if isinstance(error, JobError) else MachineError
         return kind(str(error))
-    cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+    traceback.print_exception(error)
+    cause = f"{type(error).__name__}: {error}".splitlines()[0]
     if is_out_of_memory(error):
         return JobError(
             f"The job ran out of memory. Use a shorter window or a larger GPU. ({cause})"

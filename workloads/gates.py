@@ -73,7 +73,7 @@ class Gates:
             name=name,
             passed=passed,
             summary=summary,
-            checkpoint=checkpoint,
+            model=checkpoint,
             worker=self.worker,
             **measurements,
         )

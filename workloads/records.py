@@ -2,16 +2,16 @@
 
 Every record has `kind` and `time` (the machine's clock), and by kind:
 
-host     gpu (null on a CPU), gpus, driver, cuda, torch, python
+host     gpu (null on a CPU), gpus, driver, cuda, torch, python; the first record of each start
 phase    name: weights, gates, scoring, exons, memory or repeat; it lasts until the next phase
 weights  name, sha256 (null if generated)
-gate     name, passed (null: nothing to check against), summary, checkpoint, worker (one a GPU),
+gate     name, passed (null: nothing to check against), summary, model, worker (one a GPU),
          and its own measurements
 scores   ids, ref, alt (parallel lists), windows (distinct windows behind them), tokens (computed);
          the lists are empty while `references_first` scores the references
 exon     index, probability, embedding (base64 of little-endian float32)
 memory   length, fits, peak_gib (null on a CPU), seconds
-repeat   ids, ref, alt, scored in a fresh process
+repeat   as scores, from a fresh process
 usage    peak_allocated_gib, peak_sampled_gib, utilisation (percent); any may be absent
 done     workload, once all of its records are written
 failed   message, retry (whether another machine might do better)

@@ -1,7 +1,7 @@
 """Takes a job through its stages. It imports no torch, so it outlives whatever a GPU does."""
 
-import traceback
 from contextlib import ExitStack
+from functools import cached_property
 from pathlib import Path
 
 from workloads import records
@@ -16,19 +16,16 @@ from workloads.worker import Worker, ask
 def run_job(folder: Path) -> int:
     """The exit code: 0, or 1 after a `failed` record."""
     path = folder / RECORDS_FILE
-    try:
-        records.drop_torn_line(path)
-        with ExitStack() as cleanup:
+    with ExitStack() as cleanup:  # after the record: a worker on a lost GPU can be slow to die
+        try:
+            records.drop_torn_line(path)
             Supervisor(folder, cleanup).run()
-    except Exception as error:
-        if not isinstance(error, JobError | MachineError):
-            traceback.print_exc()
-        failure = explain(error)
-        print(f"failed: {failure}")
-        records.append(
-            path, "failed", message=str(failure), retry=isinstance(failure, MachineError)
-        )
-        return 1
+        except Exception as error:
+            failure = explain(error)
+            retry = isinstance(failure, MachineError)
+            print(f"failed: {failure}")
+            records.append(path, "failed", message=str(failure), retry=retry)
+            return 1
     return 0
 
 
@@ -40,9 +37,6 @@ class Supervisor:
         self._supplies = Supplies(folder)
         done = {record["workload"] for record in records.read(folder / RECORDS_FILE, "done")}
         self._wanted = set(self._spec.workloads) - done
-        gpus = visible_gpus()
-        # Arc's code spreads its layers over all that it sees, so each worker is shown one GPU.
-        self._gpus: list[str | None] = [*gpus] if len(gpus) > 1 else [None]
         self._workers: list[Worker] = []
         self._loaded: Checkpoint | None = None
         self._checked: list[Checkpoint] = []
@@ -50,8 +44,8 @@ class Supervisor:
 
     def run(self) -> None:
         scoring = "scoring" in self._wanted
-        self._workers = [self._start(index) for index in range(len(self._gpus) if scoring else 1)]
         self._order_supplies()
+        self._workers = [self._start(index) for index in range(len(self._gpus) if scoring else 1)]
         with Sampler(self._open_devices()) as sampler:
             self._use(self._spec.checkpoint)
             self._finish("forward")
@@ -142,6 +136,12 @@ class Supervisor:
             "utilisation": sampler.utilisation() if scoring else None,
         }
         self._record("usage", **{name: value for name, value in usage.items() if value is not None})
+
+    @cached_property
+    def _gpus(self) -> list[str | None]:
+        """Arc's code spreads its layers over all that it sees, so each worker is shown one."""
+        gpus = visible_gpus()
+        return [*gpus] if len(gpus) > 1 else [None]
 
     def _start(self, index: int) -> Worker:
         worker = Worker(self._folder, index, self._gpus[index])

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import traceback
 from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
 from typing import Any
@@ -72,8 +71,6 @@ def _serve(folder: Path, index: int, connection: "Connection[Any, Any]") -> None
             stage, arguments = connection.recv()
             connection.send(getattr(stages, stage)(*arguments))
     except Exception as error:
-        if not isinstance(error, JobError | MachineError):
-            traceback.print_exc()
         connection.send(explain(error))
         while True:  # stay, so that the next request finds this reply and not a closed pipe
             connection.recv()

@@ -112,7 +112,7 @@ def test_all_five_workloads(whole_job):
     assert sorted(column(whole_job, "done", "workload")) == sorted(ALL_FIVE)
     assert column(whole_job, "host", "gpu") == [None]
     assert column(whole_job, "weights", "name") == ["demo", "base", "exon classifier"]
-    assert column(whole_job, "gate", "checkpoint") == ["demo", "base"]
+    assert column(whole_job, "gate", "model") == ["demo", "base"]
     assert column(whole_job, "gate", "passed") == [True, True]
     assert [id for id, _, _ in scores(whole_job)] == list(range(18))
     assert scores(whole_job, "repeat") == scores(whole_job)[:4]
