@@ -18,7 +18,9 @@ from launchers.machine import Address, C, Machine, Provider, State
 from launchers.remote import Remote
 from launchers.ssh import WrongHostKey, printable
 
-RECONNECT_PATIENCE_SECONDS = 4.0  # for a listing, before the last known address is tried
+# How long to wait for a listing: before the last known address is tried; before an `observe` gives
+# way to its caller's other work; and for proof of deletion, past a one-minute rate limit.
+RECONNECT_PATIENCE_SECONDS, OBSERVE_PATIENCE_SECONDS, PROOF_PATIENCE_SECONDS = 4.0, 20.0, 75.0
 
 
 class CloudLauncher(Generic[C]):
@@ -168,7 +170,7 @@ class CloudLauncher(Generic[C]):
     def _find(self, job: Job[C], remote: Remote) -> Machine | None:
         """None only on good evidence, which one listing never is."""
         known, period = remote.notes.resource, self.provider.list_seconds
-        patience = RECONNECT_PATIENCE_SECONDS if remote.notes.address else None
+        patience = RECONNECT_PATIENCE_SECONDS if remote.notes.address else OBSERVE_PATIENCE_SECONDS
 
         def listed(age: float, passes: int) -> Machine | None:
             moment = max(remote.since, time.monotonic() - age)
@@ -207,7 +209,8 @@ class CloudLauncher(Generic[C]):
                     errors.append(error)
             if remote and proved:
                 remote.note(visible_by=0)
-            listed = _named(self._inventory.since(time.monotonic(), PASSES), name, owner)
+            fresh = self._inventory.since(time.monotonic(), PASSES, PROOF_PATIENCE_SECONDS)
+            listed = _named(fresh, name, owner)
             if not (targets := [m.resource for m in listed if m.resource.id not in asked]):
                 break
         if listed or any(self.provider.get(asked[each]) for each in asked.keys() - proved):

@@ -11,8 +11,7 @@ from launchers.machine import Machine
 
 # Between listings, so that all who need a fresh one share it. A fleet waits longer, or its listings
 # would use up the calls that its creates and deletes need.
-GAP_SECONDS, MACHINES_PER_GAP, MOST_GAPS = 0.5, 4, 12
-PATIENCE_SECONDS = 75.0
+GAP_SECONDS, MACHINES_PER_GAP, MOST_GAPS = 0.5, 4, 10
 PASSES = 2  # a machine can slip between the pages of one listing, so absence takes two
 
 
@@ -41,9 +40,9 @@ class Inventory:
         with self._changed:
             return union(listing.machines for listing in self._recent)
 
-    def since(self, moment: float, passes: int = 1, patience: float | None = None) -> list[Machine]:
+    def since(self, moment: float, passes: int, patience: float) -> list[Machine]:
         """All that is in the last `passes` listings, once each of them began after `moment`."""
-        give_up = time.monotonic() + (patience or PATIENCE_SECONDS)
+        give_up = time.monotonic() + patience
         with self._changed:
             while len(fresh := [each for each in self._recent if each.began >= moment]) < passes:
                 if self._failure and self._failure[0] >= moment:

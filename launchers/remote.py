@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -87,9 +88,12 @@ class Remote:
         return self.describe(Phase(state.phase), printable(state.detail), state.exit_code)
 
     def describe(self, phase: Phase, detail: str, exit_code: int | None = None) -> Status:
-        known = self.notes.resource
-        facts = (known.id, known.location, known.usd_per_hour) if known else (None, None, None)
-        return Status(phase, *facts, exit_code=exit_code, detail=detail)
+        status = Status(phase, exit_code=exit_code, detail=detail)
+        if not (known := self.notes.resource):
+            return status
+        return replace(
+            status, id=known.id, location=known.location, usd_per_hour=known.usd_per_hour
+        )
 
     def read(self, file: str, offset: int) -> bytes:
         return self._linked()[1].read(file, offset)

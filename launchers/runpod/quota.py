@@ -3,6 +3,7 @@
 import re
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ LARGEST_RESERVE = 100
 @dataclass
 class Window:
     remaining: int
-    reserve: int
+    reserve: int  # for deletes
     ends: float  # by the monotonic clock
 
 
@@ -21,6 +22,7 @@ class Quota:
         self._windows: dict[str, Window] = {}
         self._limits: dict[str, int] = {}
         self._in_flight = 0
+        self._deletes: deque[float] = deque(maxlen=LARGEST_RESERVE)  # when each was sent
         self._changed = threading.Condition()
 
     def take(self, give_up: float, *, urgent: bool) -> bool:
@@ -33,6 +35,8 @@ class Quota:
             for window in self._windows.values():
                 window.remaining -= 1
             self._in_flight += 1
+            if urgent:
+                self._deletes.append(time.monotonic())
             return True
 
     def report(self, headers: Mapping[str, str]) -> None:
@@ -53,8 +57,14 @@ class Quota:
         for name, window in self._windows.items():
             if window.ends <= now:  # renewed; the next reply tells when it really ends
                 window.remaining, window.ends = self._limits.get(name, 1), now + 1
-        spent = [w for w in self._windows.values() if w.remaining <= (0 if urgent else w.reserve)]
-        return max((window.ends for window in spent), default=0)
+        # Deletes that have had their share release most of it, for the listings that confirm them.
+        served = sum(sent > now - 60 for sent in self._deletes)
+        turn = 0.0
+        for window in self._windows.values():
+            kept = 0 if urgent else max(window.reserve - served, window.reserve // 4)
+            if window.remaining <= kept:
+                turn = max(turn, window.ends)
+        return turn
 
 
 def _members(header: str) -> dict[str, dict[str, int]]:

@@ -1,4 +1,4 @@
-"""Checks traffic against Runpod's OpenAPI document, with the fields that the service added since."""
+"""Checks traffic against Runpod's OpenAPI document, plus the fields added since."""
 
 import json
 import os

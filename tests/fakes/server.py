@@ -1,4 +1,4 @@
-"""What every fake cloud's HTTP server shares: a loopback port, a request log and injected faults."""
+"""What the fake clouds' servers share: a loopback port, a request log and injected faults."""
 
 import json
 import re
@@ -123,7 +123,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write((text or "").encode())
         time.sleep(response.linger)
 
-    do_GET = do_POST = do_PUT = do_DELETE = handle_any
+    do_HEAD = do_GET = do_POST = do_PUT = do_DELETE = handle_any
 
     def log_message(self, *arguments):
         pass

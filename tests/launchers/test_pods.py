@@ -1,0 +1,111 @@
+"""Pods that run the real boot scripts: the stock image, restarts and the watchdog."""
+
+import json
+import time
+
+import pytest
+
+from launchers.contract import LOG_FILE, Phase
+from launchers.errors import BadMachine
+from tests.fakes.sandbox import wait_for
+from tests.launchers.site import COUNT_AND_WAIT
+
+LOOK_AROUND = """
+import json, os, shutil
+print(json.dumps([dict(os.environ), shutil.which("gcc"), shutil.which("curl")]))
+"""
+
+
+@pytest.fixture
+def site(runpod_site):
+    return runpod_site
+
+
+def test_a_stock_image_gets_sshd_and_gcc_and_the_job_its_environment(runpod, site):
+    log = site.read(site.finished(LOOK_AROUND), LOG_FILE).decode()
+    environment, gcc, curl = json.loads(log)
+    pod = runpod.pods[0]
+    assert "openssh-server gcc libc6-dev" in pod.sandbox.path("/var/log/commands").read_text()
+    assert (gcc, curl) == ("/usr/bin/gcc", None)
+    assert environment["SET_BY_THE_IMAGE"] == "yes"
+    for secret in (pod.key, pod.order["env"]["STUDY_HOST_KEY"]):
+        assert secret not in log + pod.sandbox.console
+
+
+def test_an_image_that_has_everything_installs_nothing(runpod, require, site):
+    require("gcc")
+    runpod.stock_image = False
+    site.ready()
+    assert not runpod.pods[0].sandbox.path("/var/log/commands").exists()
+
+
+def test_a_restart_fails_the_job_and_does_not_run_it_again(runpod, site):
+    job = site.started(COUNT_AND_WAIT)
+    site.read(job, "runs")
+    runpod.pods[0].restart()
+    assert site.reach(job, Phase.FINISHED).exit_code == 137
+    site.launcher.start(job)
+    assert site.read(job, "runs") == b"x"
+    assert b"restarts" in site.read(job, LOG_FILE)
+
+
+def test_a_wiped_disk_is_noticed_even_by_a_later_process(runpod, site):
+    job = site.started(COUNT_AND_WAIT)
+    runpod.pods[0].restart(wipe=True)
+    site.reopen()
+    with pytest.raises(BadMachine, match="empty disk"):
+        site.reach(job, Phase.READY)
+    with pytest.raises(BadMachine, match="empty disk"):
+        site.launcher.start(job)
+
+
+def test_a_restart_before_the_job_loses_nothing(runpod, site):
+    job = site.ready("print('ran')")
+    runpod.pods[0].restart(wipe=True)
+    site.reach(job, Phase.READY)
+    site.launcher.start(job)
+    assert site.read(job, LOG_FILE).startswith(b"ran")
+
+
+def test_a_pod_lost_while_running_is_gone(runpod, site):
+    job = site.started(COUNT_AND_WAIT)
+    runpod.pods[0].delete()
+    site.reach(job, Phase.GONE)
+    assert site.launcher.terminate(job)
+
+
+def test_the_deadline_holds_across_a_restart_and_without_set_up(runpod, site):
+    runpod.prepare = lambda sandbox: sandbox.write("/sandbox/apt-is-down", "")
+    job = site.job(deadline=time.time() + 1.5)
+    site.launcher.submit(job)
+    pod = runpod.pods[0]
+    pod.restart(new_port=False)
+    assert wait_for(lambda: pod.deleted) >= job.deadline
+    assert pod.deleted_by == "pod"
+
+
+def test_a_finished_pod_is_held_and_then_deletes_itself(runpod, site):
+    site.started("import time; time.sleep(0.8)", hold_seconds=0.5)
+    pod = runpod.pods[0]
+    wait_for(lambda: pod.deleted)
+    exit_file = pod.sandbox.path("/var/lib/study/job/exit-code")
+    assert exit_file.read_text() == "0\n"
+    assert pod.deleted >= exit_file.stat().st_mtime + 0.5
+    assert pod.deleted_by == "pod"
+
+
+def test_the_hold_also_follows_a_restart_that_nobody_sees(runpod, site):
+    site.started(COUNT_AND_WAIT, hold_seconds=0.2)
+    runpod.pods[0].restart()
+    assert wait_for(lambda: runpod.pods[0].deleted_by) == "pod"
+
+
+def test_a_pod_key_without_rights_is_reported_and_keeps_trying(runpod, site):
+    runpod.pod_key_may = set()
+    job = site.ready(hold_seconds=0)
+    wait_for(lambda: "cannot read its own pod (HTTP 403)" in site.launcher.observe(job).detail)
+    site.launcher.start(job)
+    wait_for(lambda: runpod.calls("POST /graphql"))
+    assert runpod.live
+    runpod.pod_key_may = {"GraphQL"}
+    assert wait_for(lambda: runpod.pods[0].deleted_by) == "pod, through GraphQL"
