@@ -33,6 +33,16 @@ class Finished:
     problem: str | None = None  # with the files, as opposed to the jobs
 
     @property
+    def problems(self) -> list[str]:
+        jobs = [f"{r['platform']}: {each}" for r in self.receipts for each in r["problems"]]
+        machines = [
+            f"{each.job} ({each.provider}, {each.location}, id {each.machine or 'unknown'}) "
+            "MAY STILL BE BILLING. Run `study cleanup`."
+            for each in self.still_billing
+        ]
+        return [*jobs, *filter(None, [self.problem]), *machines]
+
+    @property
     def exit_code(self) -> Exit:
         if self.still_billing:
             return Exit.STILL_BILLING

@@ -32,7 +32,7 @@ def find(config: str | Path | None) -> Path:
 
 def load(config: str | Path | None, overrides: Mapping[str, Any] | None = None) -> Study:
     path = find(config)
-    fields = read(path) | dict(overrides or {})
+    fields = _over(_read(path), overrides or {})
     try:
         return Study.model_validate(fields, context={"folder": path.parent})
     except ValidationError as error:
@@ -40,20 +40,31 @@ def load(config: str | Path | None, overrides: Mapping[str, Any] | None = None) 
         raise InputError(f"The study in {path} is not valid:{problems}") from error
 
 
-def read(path: Path) -> dict[str, Any]:
-    """The file's own keys, over those of the shipped study that it `extends`."""
+def read_own_keys(path: Path) -> dict[str, Any]:
     try:
         fields = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read {path} as JSON: {error}") from error
     if not isinstance(fields, dict):
         raise InputError(f"{path} must hold one JSON object. `study init` writes an example.")
+    return fields
+
+
+def _read(path: Path) -> dict[str, Any]:
+    """The file's own keys, over those of the shipped study that it `extends`."""
+    fields = read_own_keys(path)
     fields.pop("$schema", None)
     if (base := fields.pop("extends", None)) is None:
         return fields
     if base not in list(shipped.studies()):
         raise InputError(f"{path}: extends must be one of {', '.join(shipped.studies())}.")
-    return read(shipped.studies()[base]) | fields
+    return _over(_read(shipped.studies()[base]), fields)
+
+
+def _over(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    # Labels and thinning are meant for the variants that they came with.
+    dropped = ("labels", "every") if "variants" in changes else ()
+    return {key: value for key, value in base.items() if key not in dropped} | dict(changes)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from orchestrator.config.study import Study
 from orchestrator.errors import InputError
 from orchestrator.files import sha256
 
+PATH_KEYS = ("variants", "reference", "labels", "regions", "panel")
+
 
 def load(
     config: str | Path | None,
@@ -18,15 +20,12 @@ def load(
 ) -> Study:
     """A setting of None, an empty list or False leaves the file's value alone."""
     given = {
-        key: _from_here(value)
+        key: _from_here(value) if key in PATH_KEYS else value
         for key, value in settings.items()
         if value is not None and value is not False and value != []
     }
     if model or architecture:
         given["model"] = _model(model, architecture)
-    if "variants" in given:
-        # The file's labels and thinning were meant for its own variants.
-        given = {"labels": None, "every": 1} | given
     return loading.load(config, given)
 
 
@@ -34,7 +33,7 @@ def _from_here(value: Any) -> Any:
     """Paths in a file are relative to that file; these are relative to the working folder."""
     if isinstance(value, list):
         return [_from_here(each) for each in value]
-    return value.absolute() if isinstance(value, Path) else value
+    return Path(value).expanduser().absolute() if isinstance(value, str | Path) else value
 
 
 def _model(model: str | None, architecture: Path | None) -> str | dict[str, Any]:

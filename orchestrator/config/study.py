@@ -126,10 +126,7 @@ class Study(Settings):
     @classmethod
     def _in_delta_units(cls, threshold: float | None) -> float | None:
         if threshold is not None and threshold > 0:
-            raise ValueError(
-                f"a threshold is a delta below which variants are damaging: did you mean "
-                f"{-threshold:g}?"
-            )
+            raise ValueError(f"it means 'damaging below this delta'; did you mean {-threshold:g}?")
         return threshold
 
     @model_validator(mode="after")

@@ -92,12 +92,12 @@ class Copy:
     def _count(self, record: Record) -> None:
         self._progress.count(record)
         work = self.work
-        if self.phase and record["kind"] != "start":  # the wait before a restart is no phase's
+        if self.phase and record["kind"] != "host":  # which follows the wait for a restart
             elapsed = max(0, record["time"] - self._clock)
             work.seconds[self.phase] = work.seconds.get(self.phase, 0) + elapsed
         self._clock = record["time"]
         match record["kind"]:
-            case "start":
+            case "host":
                 self.phase = self.failure = None
             case "phase":
                 self.phase = record["name"]

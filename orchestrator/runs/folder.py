@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator import home
+from orchestrator.config import shipped
 from orchestrator.errors import InputError
 from orchestrator.runs import journal
 from orchestrator.runs.history import Attempt, History
@@ -83,3 +84,18 @@ def earlier_runs(most: int = 100) -> list[History]:
         with suppress(InputError, OSError):
             histories.append(run.history())
     return histories
+
+
+def choose_results(run: Run, platform: str | None, precision: str | None) -> tuple[str, str]:
+    """The one platform and precision of a run that is meant."""
+    everything = list(run.history().groups())
+    matching = [
+        (name, kind)
+        for name, kind in everything
+        if precision in (None, kind)
+        and (not platform or shipped.platform_name(platform) == shipped.platform_name(name))
+    ]
+    if len(matching) != 1:
+        listed = ", ".join(map(" in ".join, everything))
+        raise InputError(f"Name one platform and precision of {run.folder}. It has {listed}.")
+    return matching[0]

@@ -15,7 +15,7 @@ def as_json(finished: Finished) -> dict[str, object]:
         "run": finished.run.folder,
         "exit_code": finished.exit_code,
         "output": finished.scores_to,
-        "problem": finished.problem,
+        "problems": finished.problems,
         "still_billing": [attempt.job for attempt in finished.still_billing],
         "platforms": finished.receipts,
     }
@@ -40,18 +40,11 @@ def show_results(finished: Finished) -> None:
 
 
 def show_problems(finished: Finished) -> None:
-    problems = [f"{r['platform']}: {each}" for r in finished.receipts for each in r["problems"]]
-    for problem in filter(None, [*problems, finished.problem]):
+    for problem in finished.problems:
         warn(problem, "red")
-    if problems:
+    if finished.exit_code:
         run = shlex.quote(str(finished.run.folder))
-        warn(
-            f"Output: `study logs {run}`. Carry on: `study resume {run}`.",
-            None,
-        )
-    for attempt in finished.still_billing:
-        where = f"{attempt.provider}, {attempt.location}, id {attempt.machine or 'unknown'}"
-        warn(f"{attempt.job} ({where}) MAY STILL BE BILLING. Run `study cleanup`.", "bold red")
+        warn(f"`study logs {run}` has the jobs' output, and `study resume {run}` carries on.", None)
 
 
 def _lines(receipt: Receipt) -> Iterator[tuple[str, str]]:

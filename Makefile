@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c requirements.lock
+
+.PHONY: demo test lint lock
+
+demo: .venv/.local
+	$(BIN)/study run --config demo --platforms local
+
+test: .venv/.dev
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	shellcheck .ci/run launchers/boot/*.sh
+
+# Records what is installed, by name and version alone.
+lock: .venv/.dev
+	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' > requirements.lock
+
+.venv/.local: pyproject.toml requirements.lock | $(BIN)/python
+	$(INSTALL) --editable '.[local]'
+	touch $@
+
+.venv/.dev: pyproject.toml requirements.lock | $(BIN)/python
+	$(INSTALL) --editable '.[local,dev]'
+	touch $@ .venv/.local
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,97 @@
+"""The commands that get a study ready."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli import options
+from orchestrator.errors import Exit, InputError
+
+StudyFile = Annotated[Path, typer.Option(metavar="FILE", help="The study's file.")]
+
+
+def init(
+    file: Annotated[Path, typer.Argument(help="The file to write.")] = Path("study.json"),
+    config: Annotated[str, typer.Option(metavar="NAME", help="The study to start from.")] = "brca1",
+    platforms: options.Platforms = None,
+) -> None:
+    """Write a study.json to edit, and its schema.
+
+    --platforms adds those platforms with their usual locations, for you to check.
+    """
+    from orchestrator.config import template
+    from orchestrator.views.terminal import say
+
+    schema = template.write(file, config, options.split(platforms))
+    say(f"Wrote {file}, and {schema} for your editor. `study plan` prices it.")
+    if platforms:
+        say("Check each platform's locations: your own variants may be sent to any of them.")
+
+
+def pin(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="Image tags, model names or hf:OWNER/REPO/FILE.")
+    ] = None,
+    config: StudyFile = Path("study.json"),
+    json: options.Json = False,
+) -> None:
+    """Resolve image tags and models to digests and hashes.
+
+    Prints the pins of the names given. Without names, pins what is loose in the study's file.
+    """
+    from orchestrator.config import pins
+    from orchestrator.views.terminal import print_json, say
+
+    pinned = {name: pins.pin_name(name) for name in names} if names else pins.pin_file(config)
+    if json:
+        print_json(pinned)
+    elif not names:
+        say(f"Pinned {', '.join(pinned)} in {config}." if pinned else f"{config} is fully pinned.")
+    else:
+        for each in pinned.values():
+            (say if isinstance(each, str) else print_json)(each)
+
+
+def doctor(
+    config: options.Config = None, platforms: options.Platforms = None, json: options.Json = False
+) -> None:
+    """Check credentials, quota and pins, for free."""
+    from orchestrator.accounts import Accounts
+    from orchestrator.config import loading
+    from orchestrator.doctor import examine
+    from orchestrator.views.terminal import print_json, show, table
+
+    # A file that is only for `study score` names no variants, and none are read here.
+    study = loading.load(config, {"variants": "unread", "reference": "unread"})
+    findings = examine(study, options.split(platforms), Accounts())
+    if json:
+        print_json(findings)
+    else:
+        show(table(("Check", "Result", ""), ((f.subject, f.verdict, f.detail) for f in findings)))
+    raise typer.Exit(Exit.FAILED if any(f.verdict == "failed" for f in findings) else Exit.DONE)
+
+
+def panel(
+    folder: options.RunFolder,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The file.")] = Path("panel.json"),
+    size: Annotated[int, typer.Option(min=1, max=1000, help="Variants in the panel.")] = 24,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, max=1, help="Largest difference in delta that passes.")
+    ] = None,
+    platform: Annotated[str | None, typer.Option(help="If the run has several.")] = None,
+    precision: Annotated[str | None, typer.Option(help="If the run has several.")] = None,
+) -> None:
+    """Store scores that new machines must reproduce."""
+    from orchestrator.files import write_whole
+    from orchestrator.runs.folder import Run, choose_results
+    from orchestrator.runs.panels import make_panel
+    from orchestrator.views.terminal import count, say
+
+    if out.exists():
+        raise InputError(f"{out} already exists. Name another file with -o.")
+    run = Run.open(folder)
+    made = make_panel(run, choose_results(run, platform, precision), size, tolerance)
+    write_whole(out, made.model_dump_json() + "\n")
+    say(f"Wrote {out}: {count(len(made.deltas), 'variant')}, tolerance {made.tolerance:.1e}.")
+    say('Name it as "panel" in a study, or give it to `study score --panel`.')

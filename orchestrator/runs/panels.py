@@ -1,0 +1,30 @@
+"""Making a reference panel from a finished run."""
+
+from orchestrator.config import loading, panel
+from orchestrator.errors import InputError
+from orchestrator.runs.folder import Run
+from orchestrator.runs.merge import Pulled
+from orchestrator.variants.output import panel_spans
+
+
+def make_panel(run: Run, names: tuple[str, str], size: int, tolerance: float | None) -> panel.Panel:
+    """Variants spread evenly from the most damaging to the least."""
+    study, pulled = loading.load(run.config), Pulled(run, run.history().groups()[names])
+    scores = pulled.scores()
+    if scores.is_empty():
+        raise InputError(f"{run.folder} has no scores to make a panel from.")
+    ranked = scores.with_columns(delta=scores["alt_score"] - scores["ref_score"]).sort(
+        "delta", "id"
+    )
+    steps = max(1, min(size, len(ranked)) - 1)
+    chosen = ranked[sorted({step * (len(ranked) - 1) // steps for step in range(steps + 1)})[:size]]
+    chosen = chosen.sort("id")
+    if tolerance is None:
+        tolerance = panel.default_tolerance(names[1], study.window)
+    return panel.Panel(
+        holds_for=panel.method(study, names[1]),
+        made_on=pulled.kinds["host"][-1]["gpu"],
+        tolerance=tolerance,
+        deltas=chosen["delta"].to_list(),
+        spans=panel_spans(run.inputs, chosen["id"].to_list()),
+    )
