@@ -23,9 +23,12 @@ def test_faults_leave_no_machine_billing_and_no_variant_unscored(first):
         assert notes[reached], f"no story reached {reached!r}"
 
 
-@pytest.mark.parametrize("seed", [245, 881, 1333])
-def test_a_machine_that_turns_up_after_it_was_given_up_is_billed_and_deleted(seed):
-    assert any(machine.very_late for machine in play(seed).cloud.machines)
+@pytest.mark.parametrize("undeletable", [False, True])
+def test_a_machine_that_turns_up_after_it_was_given_up_is_billed_and_dealt_with(undeletable):
+    for seed in range(20):
+        world = World(seed, Faults(very_late=0.6, unanswered=0.3))
+        world.cloud.refuses_every_delete = undeletable
+        world.play()
 
 
 def test_a_kill_at_every_step():

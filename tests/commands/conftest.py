@@ -1,0 +1,13 @@
+import pytest
+
+from tests.commands.shell import Shell
+from tests.fakes.runpod import runpod, runpod_api  # noqa: F401
+
+
+@pytest.fixture
+def shell(tmp_path, monkeypatch, capsys):
+    """An empty folder to type `study` commands in."""
+    monkeypatch.chdir(tmp_path)
+    shell = Shell(capsys)
+    yield shell
+    shell.close()

@@ -1,0 +1,88 @@
+"""Typing `study` commands: in this process, or in one of their own that a test can kill."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from orchestrator.cli import main
+
+# Scoring that lasts a few seconds, so that there is a middle to interrupt.
+LONG = (
+    "--config",
+    "demo",
+    "--workloads",
+    "scoring",
+    "--window",
+    "2048",
+    "--output",
+    "run",
+    "--yes",
+)
+QUICK = ("--config", "demo", "--workloads", "scoring", "--window", "64", "--output", "run", "--yes")
+
+
+@dataclass
+class Result:
+    code: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+class Shell:
+    def __init__(self, capsys):
+        self._capsys = capsys
+        self._children = []
+
+    def __call__(self, *words, code=0):
+        self._capsys.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(word) for word in words])
+        result = Result(ended.value.code, *self._capsys.readouterr())
+        assert result.code == code, result.out + result.err
+        return result
+
+    def spawn(self, *words):
+        with Path("spawned.log").open("w") as log:
+            command = [sys.executable, "-m", "orchestrator", *words]
+            self._children.append(subprocess.Popen(command, stdout=log, stderr=log))
+        return self._children[-1]
+
+    def close(self):
+        for child in self._children:
+            child.kill()
+            child.wait()
+
+
+def write_study(path="study.json", **fields):
+    Path(path).write_text(json.dumps({"extends": "demo", **fields}))
+    return path
+
+
+def until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+def pulled_scores(run="run"):
+    return any(b'"scores"' in path.read_bytes() for path in Path(run).glob("**/records.jsonl"))
+
+
+def receipt(platform, run="run", precision="fast"):
+    return json.loads(Path(run, platform, precision, "receipt.json").read_text())
+
+
+def deltas(path):
+    header, *rows = (line.split("\t") for line in Path(path).read_text().splitlines())
+    return [float(row[header.index("delta")]) for row in rows]

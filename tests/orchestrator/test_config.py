@@ -1,0 +1,114 @@
+import json
+
+import pytest
+
+from orchestrator.config import loading, shipped
+from orchestrator.config.sources import Download, locate
+from orchestrator.errors import InputError
+from orchestrator.files import sha256
+from orchestrator.jobs import job_inputs
+from tests.fakes.server import FakeServer, Response
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(**fields):
+        (tmp_path / "study.json").write_text(json.dumps({"extends": "demo", **fields}))
+        return loading.load(tmp_path / "study.json")
+
+    return load
+
+
+@pytest.mark.parametrize("name", ["article", "brca1", "demo", "precision"])
+def test_shipped_studies_load_and_survive_being_saved(name, tmp_path):
+    study = loading.load(name)
+    assert "max_cost" in json.loads(shipped.studies()[name].read_text())
+    for alias, known in shipped.part("aliases").items():
+        assert study.platform(alias) == study.platform(known)
+        assert study.platform(alias).image == study.image
+    (tmp_path / "saved.json").write_text(study.model_dump_json())
+    assert loading.load(tmp_path / "saved.json") == study
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"windw": 8}, "windw: unknown key; did you mean 'window'"),
+        ({"window": 1001}, "window: .* multiple of 2"),
+        ({"window": 2**21}, "window: .* 1048576"),
+        ({"precisions": ["fp64"]}, "precisions.0: .*'fast'"),
+        ({"max_cost": -1}, "max_cost"),
+        ({"max_cost": float("nan")}, "max_cost: .*finite"),
+        ({"threshold": 0.002}, "threshold: .*did you mean -0.002"),
+        ({"model": "evo3"}, "model: 'evo3' is not a shipped model"),
+        ({"image": "pytorch/pytorch:latest"}, "image: an image needs a digest"),
+        ({"workloads": ["repeat"]}, "add scoring"),
+        ({"reference": {"url": "https://example.org/a.fa"}}, "reference.sha256: missing"),
+        ({"platforms": {"P3": {"disk_gb": 50}}}, "platforms.runpod-h100.locations: missing"),
+        ({"platforms": {"P3": {"locations": []}}}, "locations: .*at least 1"),
+        ({"platforms": {"P3": {"locations": ["$(id)"]}}}, "locations.0"),
+        ({"platforms": {"../up": {"provider": "local"}}}, "platforms.../up"),
+        ({"platforms": {"mine": {}}}, "platforms.mine: needs a provider"),
+        ({"platforms": {"P3": {}, "runpod-h100": {}}}, "twice"),
+        ({"runpod_api_key": "secret"}, "runpod_api_key: unknown key"),
+        ({"extends": ["demo"]}, "extends must be"),
+    ],
+)
+def test_errors_name_the_field_and_the_fix(load, fields, message):
+    with pytest.raises(InputError, match=message) as error:
+        load(**fields)
+    assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_is_the_same_study(tmp_path, encoding):
+    (tmp_path / "a.json").write_text('{\r\n"extends": "demo"\r\n}', encoding=encoding)
+    assert loading.load(tmp_path / "a.json") == loading.load("demo")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{"max_cost": 1,\n}', "line"),
+        ('{"max_cost": 1, "max_cost": 99}', "twice"),
+        ("[]", "object"),
+    ],
+)
+def test_bad_json_is_explained(tmp_path, text, message):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(InputError, match=message):
+        loading.load(tmp_path / "a.json")
+
+
+def test_paths_are_relative_to_the_file_and_own_variants_shed_the_bases_labels(load, tmp_path):
+    study = load(variants="mine.vcf")
+    assert (study.variants, study.labels, study.private) == ([tmp_path / "mine.vcf"], None, True)
+
+
+def test_a_download_is_checked_and_cached(tmp_path):
+    class Host(FakeServer):
+        def answer(self, request):
+            return Response(200, "ACGT")
+
+    (tmp_path / "copy").write_text("ACGT")
+    with Host() as host:
+        with pytest.raises(InputError, match="not the pinned"):
+            locate(Download(url=f"{host.url}/a.fa", sha256="0" * 64))
+        source = Download(url=f"{host.url}/a.fa", sha256=sha256(tmp_path / "copy"))
+        assert locate(source).read_text() == locate(source).read_text() == "ACGT"
+        assert len(host.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "variants", "sites"), [("brca1", 3893, 1326), ("precision", 487, 487)]
+)
+def test_the_real_inputs_are_found_by_hash_and_prepared(data, tmp_path, name, variants, sites):
+    study = loading.load(name, {"reference": data / "GRCh37_17_41100001-41300000.fa"})
+    prepared = job_inputs.gather(study, tmp_path, 1)
+    assert (prepared.variants, prepared.sites, prepared.skipped) == (variants, sites, {})
+    prompts = json.loads((tmp_path / "prompts.json").read_text())
+    assert list(map(len, prompts)) == [6538, 7056, 6160, 7616]
+    if name == "brca1":
+        assert job_inputs.exon_bases(tmp_path) == 122 * 2 * 8192
+        assert sum(json.loads((tmp_path / "exon-labels.json").read_text())) == 61
+        assert (tmp_path / "exons.json").read_text().islower()

@@ -1,0 +1,86 @@
+import tarfile
+from types import SimpleNamespace
+
+import pytest
+
+from orchestrator import starting
+from orchestrator.accounts import Accounts
+from orchestrator.config import loading
+from orchestrator.errors import InputError
+from orchestrator.jobs import bundle, job_inputs
+from orchestrator.planning.estimates import Estimator
+from orchestrator.variants.prepared import Shard
+from orchestrator.views.live import display
+from tests.orchestrator.histories import attempt, history
+
+
+def shard(variants, sites):
+    return Shard(file="", first_id=0, variants=variants, sites=sites, bases=0)
+
+
+def scoring_seconds(estimator, platform, work, precision="fast"):
+    return estimator.work_seconds(estimator.study.platform(platform), precision, work, ["scoring"])
+
+
+def test_a_lone_variant_takes_longer_than_one_that_shares_a_site():
+    estimator = Estimator(loading.load("brca1"), 0, [])
+    lone, shared = (scoring_seconds(estimator, "P3", shard(3000, n)) for n in (3000, 1000))
+    assert lone / shared == pytest.approx(1.5 * 3 / 2.5)
+
+
+def test_earlier_runs_on_the_same_gpu_replace_the_benchmarks():
+    study = loading.load("brca1")
+    run = history(attempt("a", 4, 0, 999, precision="fast", tokens=12288, seconds={"scoring": 100}))
+    taught, untaught = Estimator(study, 0, [run]), Estimator(study, 0, [])
+    assert scoring_seconds(taught, "P3", shard(1, 1)) == pytest.approx(100)
+    assert scoring_seconds(taught, "P5", shard(1, 1)) == scoring_seconds(
+        untaught, "P5", shard(1, 1)
+    )
+
+
+def test_with_no_price_there_is_no_launch():
+    unpriced = {"P3": {"locations": ["EU-RO-1"], "list_price": None}}
+    study = loading.load("demo", {"platforms": unpriced})
+    with starting.draft(study, ["P3"], 1, Accounts()) as draft:
+        assert draft.plan.quotes[0].expected_usd is None
+        with pytest.raises(InputError, match="no price is known"):
+            draft.plan.refuse_if_hopeless()
+
+
+def test_a_bundle_depends_on_its_contents_alone(tmp_path):
+    study = loading.load("demo")
+    spans = job_inputs.gather(study, tmp_path, 1).shards[0].file
+    spec = bundle.job_spec(study, tmp_path, "fast", study.workloads, rented=True)
+    first = bundle.pack(tmp_path / "a.tar", spec, tmp_path, spans, [])
+    (tmp_path / spans).touch()
+    assert bundle.pack(tmp_path / "b.tar", spec, tmp_path, spans, []) == first
+    assert bundle.pack(tmp_path / "c.tar", spec, tmp_path, spans, [3]) != first
+    with tarfile.open(tmp_path / "a.tar") as archive:
+        inputs = {name for name in archive.getnames() if not name.startswith("workloads/")}
+    assert inputs == {"job.json", "scored.json", "spans.jsonl", "prompts.json", "exons.json"}
+
+
+def test_a_rented_machine_must_use_its_gpu_for_a_real_model(tmp_path):
+    assert bundle.job_spec(loading.load("brca1"), tmp_path, "fast", [], rented=True).needs_gpu
+
+
+@pytest.mark.parametrize(("seconds_left", "told"), [(10, 0), (90_000, 1)])
+def test_a_job_that_will_miss_its_deadline_is_told_once(monkeypatch, capsys, seconds_left, told):
+    monkeypatch.setattr("time.time", lambda: 100)
+    past = history(attempt("a", 4, 0, 9, variants=5, seconds={"scoring": 30})[:3])
+    live = past.attempts["a"]
+    live.started, live.outcome = 1, None
+    task = SimpleNamespace(
+        unit=live.unit,
+        study=loading.load("demo"),
+        copy=lambda attempt: attempt,
+        progress=SimpleNamespace(unscored=0),
+        seconds_left=lambda: seconds_left,
+    )
+    worker = SimpleNamespace(
+        task=task, attempt=live, past=past.units[live.unit], activity="", note=""
+    )
+    with display() as watcher:
+        watcher([worker], 0)
+        watcher([worker], 0)
+    assert capsys.readouterr().err.count("past its deadline") == told
