@@ -15,7 +15,17 @@ from pathlib import Path
 
 from launchers.boot import runner
 from launchers.boot.runner import BUNDLE_FILE, Runner
-from launchers.contract import ASSETS_FOLDER, Finding, Job, Phase, Price, Resource, Status, Verdict
+from launchers.contract import (
+    ASSETS_FOLDER,
+    Finding,
+    Job,
+    Launcher,
+    Phase,
+    Price,
+    Resource,
+    Status,
+    Verdict,
+)
 from launchers.errors import Refused
 from launchers.platforms import LocalPlatform
 
@@ -135,3 +145,7 @@ def _translated() -> Iterator[None]:
         yield
     except (OSError, RuntimeError, subprocess.SubprocessError) as error:
         raise Refused(f"The job cannot run on this machine: {error}") from error
+
+
+def open_launcher(state: Path) -> Launcher[LocalPlatform]:
+    return LocalLauncher(state)

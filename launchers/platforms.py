@@ -62,10 +62,3 @@ class CloudPlatform(BasePlatform):
     """A machine that is not ready by then is deleted."""
     list_price: ListPrice | None = None
     """Used where the provider's price API cannot be read."""
-
-
-class RunpodPlatform(CloudPlatform):
-    provider: Literal["runpod"]
-
-
-Platform = Annotated[LocalPlatform | RunpodPlatform, Field(discriminator="provider")]

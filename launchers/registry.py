@@ -1,28 +1,32 @@
-"""Launchers by name. Each is imported when it is opened, as some providers' clients are slow to."""
+"""Every provider. Each is imported when it is opened, as some of their clients are slow to."""
 
-from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import Field
+
+from launchers.aws.platform import AwsPlatform
 from launchers.contract import Launcher
+from launchers.gcp.platform import GcpPlatform
+from launchers.platforms import LocalPlatform
+from launchers.runpod.platform import RunpodPlatform
+from launchers.slurm.platform import SlurmPlatform
 
+Platform = Annotated[
+    AwsPlatform | GcpPlatform | LocalPlatform | RunpodPlatform | SlurmPlatform,
+    Field(discriminator="provider"),
+]
 
-def _local(state: Path) -> Launcher[Any]:
-    from launchers.local import LocalLauncher
+_MODULES = {  # each has `open_launcher(state)`
+    "aws": "launchers.aws.provider",
+    "gcp": "launchers.gcp.provider",
+    "local": "launchers.local",
+    "runpod": "launchers.runpod.provider",
+    "slurm": "launchers.slurm.launcher",
+}
 
-    return LocalLauncher(state)
-
-
-def _runpod(state: Path) -> Launcher[Any]:
-    from launchers.cloud import CloudLauncher
-    from launchers.runpod.provider import Runpod
-
-    return CloudLauncher(Runpod())
-
-
-_OPENERS: dict[str, Callable[[Path], Launcher[Any]]] = {"local": _local, "runpod": _runpod}
-
-PROVIDERS = tuple(_OPENERS)
+PROVIDERS = tuple(_MODULES)
 
 
 def open_launcher(provider: str, state: Path) -> Launcher[Any]:
@@ -30,4 +34,5 @@ def open_launcher(provider: str, state: Path) -> Launcher[Any]:
 
     Open each provider once and share it: its jobs then share one listing and one rate limit.
     """
-    return _OPENERS[provider](state)
+    launcher: Launcher[Any] = import_module(_MODULES[provider]).open_launcher(state)
+    return launcher

@@ -6,16 +6,18 @@ from collections.abc import Collection
 from contextlib import suppress
 from datetime import UTC, date, datetime
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from launchers.boot import script
-from launchers.contract import Finding, Job, Price, Resource, Verdict
+from launchers.cloud import CloudLauncher
+from launchers.contract import Finding, Job, Launcher, Price, Resource, Verdict
 from launchers.errors import NoCapacity, Unreachable
 from launchers.keys import Keys
 from launchers.machine import BASE, HOURS_PER_MONTH, Address, Machine, Provider, State
-from launchers.platforms import RunpodPlatform
 from launchers.runpod.api import Api, Rejected, Throttled
+from launchers.runpod.platform import RunpodPlatform
 from launchers.runpod.replies import Bill, GpuType, LogLine, Pod, PodPage, parse
 
 DISK_USD_PER_GB_HOUR = 0.10 / HOURS_PER_MONTH
@@ -211,3 +213,7 @@ def _path(resource: Resource) -> str:
 
 def _timestamp(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def open_launcher(state: Path) -> Launcher[RunpodPlatform]:
+    return CloudLauncher(Runpod())

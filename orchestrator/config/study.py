@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, Field, TypeAdapter, field_validator, model_validator
 
-from launchers.platforms import Identifier, Image, Platform, Settings
+from launchers.platforms import Identifier, Image, Settings
+from launchers.registry import Platform
 from orchestrator.config import shipped
 from orchestrator.config.models import NamedModel, Weights
 from orchestrator.config.sources import LocalPath, Source

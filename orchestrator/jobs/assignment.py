@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any, cast
 
 from launchers.contract import Asset, Job, Price
-from launchers.platforms import CloudPlatform, Platform
+from launchers.platforms import CloudPlatform
+from launchers.registry import Platform
 from orchestrator import home
 from orchestrator.config.study import Study
 from orchestrator.jobs import bundle

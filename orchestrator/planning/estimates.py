@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from launchers.contract import Price
-from launchers.platforms import CloudPlatform, LocalPlatform, Platform
+from launchers.platforms import CloudPlatform, LocalPlatform
+from launchers.registry import Platform
 from orchestrator.config.models import HubFile, LocalFile
 from orchestrator.config.study import Study
 from orchestrator.jobs.bundle import weights_needed

@@ -6,7 +6,8 @@ import subprocess
 from dataclasses import dataclass
 from functools import cache
 
-from launchers.platforms import LocalPlatform, Platform
+from launchers.platforms import LocalPlatform
+from launchers.registry import Platform
 from workloads.evo2.architecture import Architecture
 
 # Published speeds of Arc's code, as a share of an H100's. The L40S is the slower host's.

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from launchers.contract import Price
-from launchers.platforms import CloudPlatform, Platform
+from launchers.platforms import CloudPlatform
+from launchers.registry import Platform
 from orchestrator.accounts import Accounts, at_once
 from orchestrator.config.study import Study
 from orchestrator.errors import InputError

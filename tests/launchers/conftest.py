@@ -3,8 +3,9 @@ from contextlib import closing
 import pytest
 
 from launchers import inventory
-from launchers.platforms import LocalPlatform, RunpodPlatform
+from launchers.platforms import LocalPlatform
 from launchers.runpod import api, provider
+from launchers.runpod.platform import RunpodPlatform
 from tests.fakes.runpod import runpod, runpod_api  # noqa: F401
 from tests.launchers.site import IMAGE, Site
 

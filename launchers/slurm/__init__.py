@@ -1,0 +1,1 @@
+"""A Slurm cluster, used from its login node."""
