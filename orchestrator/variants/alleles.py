@@ -47,7 +47,7 @@ def has_unknown_bases(
         starts.append(start)
         ends.append(at)
     start_at, end_at = _window_bounds(window, both_strands)
-    left, right = placed.select(left=start_at, right=end_at).to_numpy().T
+    left, right = (edge.to_numpy() for edge in placed.select(left=start_at, right=end_at))
     return pl.Series(np.searchsorted(starts, right) > np.searchsorted(ends, left, side="right"))
 
 

@@ -75,7 +75,10 @@ class BuildCheck:
         for file, bad, total in counts.collect().iter_rows():
             if bad > MOST_MISMATCHED * total:
                 examples = checked.filter(is_bad, pl.col("file") == file).head(_EXAMPLES).collect()
-                described = "".join(map(self._describe, examples.iter_rows(named=True)))
+                lines = map(self._describe, examples.iter_rows(named=True))
+                described = "".join(
+                    f"  {line.encode('unicode_escape').decode()}\n" for line in lines
+                )
                 raise InputError(
                     f"{bad:,} of {total:,} variants in {self._files[file]} ({bad / total:.1%}) "
                     f"mismatch or lie outside {self._reference.path}:\n{described}{_ADVICE}"
@@ -84,7 +87,7 @@ class BuildCheck:
     def _describe(self, row: dict[str, object]) -> str:
         variant = f"{row['chrom']!s:.40}:{row['pos']} {row['ref']!s:.20}>{row['alt']!s:.20}"
         if isinstance(index := row["index"], int) and index in self._found:
-            return f"  {variant}: the reference has {self._found[index]:.20}\n"
+            return f"{variant}: the reference has {self._found[index]:.20}"
         names = self._reference.names
         listed = ", ".join(names[:_EXAMPLES]) + (", ..." if len(names) > _EXAMPLES else "")
-        return f"  {variant}: outside the reference, which has {listed}\n"
+        return f"{variant}: outside the reference, which has {listed:.100}"

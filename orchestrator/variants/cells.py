@@ -22,6 +22,11 @@ def is_missing(cell: pl.Expr) -> pl.Expr:
     return cell.is_null() | cell.str.to_lowercase().is_in(MISSING)
 
 
+def has_failed(status: pl.Expr) -> pl.Expr:
+    """Whether a FILTER cell names a filter that the variant failed."""
+    return ~is_missing(status) & (status.str.to_uppercase() != "PASS")
+
+
 def as_number(cell: pl.Expr) -> pl.Expr:
     """Null unless the text has one meaning: `0,25` has, `1,250` has not."""
     ambiguous = cell.str.contains(r"^[+-]?[1-9]\d{0,2},\d{3}$")

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, TextIO, cast
 
-from isal import igzip, isal_zlib
+from isal import igzip, igzip_lib
 
 from orchestrator.errors import InputError
 
@@ -32,7 +32,7 @@ def open_bytes(path: Path) -> Iterator[BinaryIO]:
                 _check_bgzip_end(stream)
             compressed = head.startswith(_BGZIP_END[:2])
             yield cast(BinaryIO, igzip.open(stream) if compressed else stream)  # type: ignore[no-untyped-call]
-        except (EOFError, igzip.BadGzipFile, isal_zlib.error) as error:
+        except (EOFError, igzip.BadGzipFile, igzip_lib.IsalError) as error:  # type: ignore[misc]
             raise damaged(path, error) from error
 
 

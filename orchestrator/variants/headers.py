@@ -11,10 +11,10 @@ from orchestrator.variants.cells import VARIANT_COLUMNS, VARIANT_ID
 # Best first, spelled as `_plain` leaves them.
 _NAMES = {
     "chrom": "chrom chromosome chr contig seqnames chromosomename chrname",
-    "pos": "positionvcf pos position genomicposition start startposition startpos bp coordinate",
-    "ref": "referenceallelevcf ref reference refallele referenceallele refbase referencebase",
-    "alt": "alternateallelevcf alt alternate alternative altallele alternateallele "
-    "alternativeallele altbase alternatebase tumorseqallele2 variantallele obs",
+    "pos": "positionvcf genomicposition pos position start startposition startpos bp coordinate",
+    "ref": "referenceallelevcf ref refallele referenceallele refbase referencebase reference",
+    "alt": "alternateallelevcf alt altallele alternateallele alternativeallele altbase "
+    "alternatebase tumorseqallele2 variantallele alternate alternative obs",
 }
 _ID_NAMES = {"id", "variant", "variantid", "varid", "snp", "uploadedvariation", "hgvsg"}
 _BARE_VARIANT = re.compile(r"(?i)[\w.]+\t\d+\t([ACGTN]+|-)\t([ACGTN]+|-)")
@@ -69,8 +69,9 @@ def inferred_layout(path: Path, rows: Rows) -> Layout | None:
 def no_layout(path: Path, rows: Iterable[Sequence[str]]) -> InputError:
     nearest = max(map(_matches, rows), key=len, default={})
     lacking = " or ".join(role for role in VARIANT_COLUMNS if role not in nearest)
+    problem = f"has no {lacking} column" if nearest else "has no variants in a known layout"
     return InputError(
-        f"{path} has no {lacking} column. A table needs a header row with chrom, pos, ref and "
+        f"{path} {problem}. A table needs a header row with chrom, pos, ref and "
         "alt, or a column of ids like chr17:41276135:T>G."
     )
 

@@ -12,7 +12,7 @@ from orchestrator.variants.alleles import has_unknown_bases, place
 from orchestrator.variants.builds import BuildCheck
 from orchestrator.variants.contigs import key_of
 from orchestrator.variants.files import open_bytes
-from orchestrator.variants.notes import Flag, Skip, skip
+from orchestrator.variants.notes import SKIP_TYPE, Flag, Skip, skip
 from orchestrator.variants.prepared import Prepared
 from orchestrator.variants.reference import Piece, Reference
 from orchestrator.variants.selection import Selection, read_rows
@@ -21,6 +21,8 @@ from orchestrator.variants.shards import ShardWriter
 __all__ = ["Selection", "prepare"]
 
 _WINDOW_FLAGS = [Flag.UNKNOWN_BASES.name, Flag.SHORT_WINDOW.name]
+_OUTCOME = pl.Schema({"index": pl.UInt32(), "skip": SKIP_TYPE, "id": pl.UInt32()})
+_OUTCOME.update(dict.fromkeys(_WINDOW_FLAGS, pl.Boolean()))
 _HINTS = {
     Skip.FILTERED: " Pass --include-filtered to score rows that failed a filter.",
     Skip.REGION_EDGE: " Give a longer reference region, or a shorter --window.",
@@ -109,19 +111,14 @@ def _number(
     )
     writer.add(piece.sequence, scorable.unique("id", maintain_order=True))
     skipped = placed.filter(pl.col("skip").is_not_null()).select("index", "skip")
-    return pl.concat(
-        [scorable.select("index", "skip", "id", *_WINDOW_FLAGS), skipped], how="diagonal"
-    )
+    return pl.concat([scorable.select(_OUTCOME.names()), skipped], how="diagonal")
 
 
 def _with_outcomes(rows: pl.DataFrame, outcomes: list[pl.DataFrame]) -> pl.DataFrame:
-    schema = {"index": pl.UInt32, "skip": rows["skip"].dtype, "id": pl.UInt32}
-    empty = pl.DataFrame(schema=schema | dict.fromkeys(_WINDOW_FLAGS, pl.Boolean))
-    found = pl.concat([empty, *outcomes], rechunk=True)
-    where = pl.repeat(None, rows.height, dtype=pl.UInt32, eager=True)
-    aligned = found[
-        where.scatter(found["index"], pl.int_range(found.height, dtype=pl.UInt32, eager=True))
-    ]
+    """Rows that no piece of the reference held lie outside it."""
+    found = pl.concat([pl.DataFrame(schema=_OUTCOME), *outcomes], rechunk=True)
+    places = pl.repeat(None, rows.height, dtype=pl.UInt32, eager=True)
+    aligned = found[places.scatter(found["index"], np.arange(found.height, dtype=np.uint32))]
     unplaced = pl.when(aligned["index"].is_null()).then(skip(Skip.OUTSIDE_REFERENCE))
     return rows.with_columns(
         aligned["id"],

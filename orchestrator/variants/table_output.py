@@ -39,19 +39,18 @@ def with_other_columns(
 ) -> Iterator[pl.DataFrame]:
     """Each source's scored rows, then the caveat, the file if there are several, and the rest."""
     labels = ["caveat", "file"] if len(inputs) > 1 else ["caveat"]
-    theirs = list(dict.fromkeys(name for source, _ in inputs for name in source.others))
-    names = distinct_names(theirs, [*inputs[0][1].columns, *labels])
+    theirs = list(dict.fromkeys(name for source, _ in inputs for name in source.other_names))
+    ours = [*inputs[0][1].columns, *labels]
+    renamed = dict(zip(theirs, distinct_names(theirs, ours), strict=True))
     if all(rows.is_empty() for _, rows in inputs):
         yield inputs[0][1]
     for source, rows in inputs:
         values = {"caveat": CAVEAT, "file": str(source.path)}
         constants = {label: pl.lit(values[label]) for label in labels}
-        others = [
-            source.others.get(header, pl.lit(None, pl.String)).alias(name)
-            for header, name in zip(theirs, names, strict=True)
-        ]
         for batch, scored in reread(source, rows, every):
-            cells = batch.select(pl.col("alt"), *others).get_columns()[1:]
+            own = source.other_columns(batch)
+            empty = pl.Series(dtype=pl.String).extend_constant(None, batch.height)
+            cells = [own.get(header, empty).alias(name) for header, name in renamed.items()]
             yield scored.with_columns(**constants).hstack(cells)
 
 

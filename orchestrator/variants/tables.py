@@ -11,6 +11,7 @@ from orchestrator.variants.cells import (
     VARIANT_COLUMNS,
     VARIANT_ID,
     as_allele,
+    has_failed,
     is_missing,
     parse_positions,
     refuse_first,
@@ -23,16 +24,15 @@ def read_table(path: Path) -> pl.DataFrame:
     """`chrom`, `pos`, `ref` and `alt`, then the other columns as text. Empty cells are null."""
     table = Table(path)
     rows = pl.concat(table.batches()).drop_nulls(VARIANT_COLUMNS)
-    return rows.select(*VARIANT_COLUMNS, *(cell.alias(name) for name, cell in table.others.items()))
+    return pl.DataFrame(rows.select(VARIANT_COLUMNS).to_dict() | table.other_columns(rows))
 
 
 class Table:
-    """Read once, in batches of `line`, `chrom`, `pos`, `ref`, `alt` and what `others` needs."""
+    """Read once, in batches of `line`, `chrom`, `pos`, `ref`, `alt` and the cells by index."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.contig_lengths: dict[str, int] = {}
-        self.failed_filter = pl.lit(False)
         layout, blocks = read_grid(path)
         first = next(blocks, None)
         if first is None or first.is_empty():
@@ -47,16 +47,21 @@ class Table:
             if self._header[index] or first.select(_cell(index).is_not_null().any()).item()
         ]
         variant = {self._roles.get(role) for role in VARIANT_COLUMNS}
-        others = [index for index in self._kept if index not in variant]
-        names = (self._header[index] or f"column_{index + 1}" for index in others)
-        self.others = dict(
-            zip(distinct_names(names, VARIANT_COLUMNS), map(_column, others), strict=True)
-        )
+        self._others = [index for index in self._kept if index not in variant]
+        names = (self._header[index] or f"column_{index + 1}" for index in self._others)
+        self.other_names = distinct_names(names, VARIANT_COLUMNS)
+        filters = [_column(i) for i in self._others if self._header[i].upper() == "FILTER"]
+        self.failed_filter = has_failed(filters[0]) if filters else pl.lit(False)
+
+    def other_columns(self, batch: pl.DataFrame) -> dict[str, pl.Series]:
+        columns = (batch[str(index)] for index in self._others)
+        return dict(zip(self.other_names, columns, strict=True))
 
     def fields(self, batch: pl.DataFrame) -> dict[str, pl.Expr]:
         """What `--where` may name, each as a list of values."""
         own = {self._header[i]: pl.col(role) for role, i in self._roles.items() if role != "id"}
-        cells = own | self.others | {name: pl.col(name) for name in VARIANT_COLUMNS}
+        others = dict(zip(self.other_names, map(_column, self._others), strict=True))
+        cells = own | others | {name: pl.col(name) for name in VARIANT_COLUMNS}
         return {name: pl.concat_list(cell.cast(pl.String)) for name, cell in cells.items()}
 
     def batches(self) -> Iterator[pl.DataFrame]:
@@ -86,8 +91,9 @@ class Table:
         """False for blank rows, comments, footnotes and the header repeated."""
         first, *rest = map(_column, self._kept)
         no_variant = pl.col("pos").is_null()
-        # Alone in a column of ids, a single word is more likely a mistyped id than a footnote.
-        is_note = first.str.contains(" ") | pl.lit(self._kept[0] != self._roles.get("id"))
+        # A long number, or one word among ids, is more likely a mistyped variant than a footnote.
+        is_words = first.str.contains(" ") | pl.lit(self._kept[0] != self._roles.get("id"))
+        is_note = is_words & ~first.str.contains(r"\d{5}|\d,\d{3}")
         alone = pl.all_horizontal(cell.is_null() for cell in rest or [first])
         blank = alone & no_variant & (first.is_null() | is_note)
         comment = first.str.starts_with("#") & (

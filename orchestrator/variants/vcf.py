@@ -10,11 +10,18 @@ import polars as pl
 import pysam
 
 from orchestrator.errors import InputError
-from orchestrator.variants.cells import VARIANT_COLUMNS, as_allele, parse_positions, refuse_first
+from orchestrator.variants.cells import (
+    VARIANT_COLUMNS,
+    as_allele,
+    has_failed,
+    parse_positions,
+    refuse_first,
+)
 from orchestrator.variants.files import BLOCK_BYTES, damaged, open_bytes, open_text, starts_with
 from orchestrator.variants.headers import distinct_names
 
 FIXED_COLUMNS = ["CHROM", "POS", "ID", "REF", "ALT", "QUAL", "FILTER", "INFO"]
+_OTHER_FIXED = ["ID", "QUAL", "FILTER", "INFO"]
 _HEADER_PAIR = re.compile(r'(\w+)=("(?:[^"\\]|\\.)*"|[^,>]*)')
 _COLUMN_LINE = "#" + "\t".join(FIXED_COLUMNS)
 
@@ -42,7 +49,7 @@ def htslib_reading(path: Path) -> Iterator[pysam.VariantFile]:
     verbosity = pysam.set_verbosity(0)
     try:
         # An open file, because htslib would treat some names as URLs.
-        with path.open("rb") as stream, pysam.VariantFile(stream) as records:  # type: ignore[arg-type]
+        with path.open("rb") as stream, pysam.VariantFile(stream) as records:
             yield records
     finally:
         pysam.set_verbosity(verbosity)
@@ -59,12 +66,17 @@ class Vcf:
             for name, length in declared(self.header, "contig", "length").items()
             if length.isdecimal()
         }
-        self.failed_filter = ~pl.col("FILTER").str.to_uppercase().is_in(["PASS", ".", ""])
+        self.failed_filter = has_failed(pl.col("FILTER"))
         self._names = self.header[-1].split("\t")
-        samples = pl.col("samples").str.split("\t")
-        self.others = {name: pl.col(name) for name in ("ID", "QUAL", "FILTER", "INFO")}
-        names = distinct_names(self._names[len(FIXED_COLUMNS) :], [*VARIANT_COLUMNS, *self.others])
-        self.others |= {name: samples.list.get(index) for index, name in enumerate(names)}
+        self._samples = self._names[len(FIXED_COLUMNS) :]  # with FORMAT
+        self.other_names = distinct_names([*_OTHER_FIXED, *self._samples], VARIANT_COLUMNS)
+
+    def other_columns(self, batch: pl.DataFrame) -> dict[str, pl.Series]:
+        columns = [batch[name] for name in _OTHER_FIXED]
+        if self._samples:
+            samples = batch["samples"].str.splitn("\t", len(self._samples))
+            columns += samples.struct.unnest().get_columns()
+        return dict(zip(self.other_names, columns, strict=True))
 
     def fields(self, batch: pl.DataFrame) -> dict[str, pl.Expr]:
         """What `--where` may name, each as a list of the values that apply to the row's allele."""
@@ -101,7 +113,7 @@ class Vcf:
             yield parse_positions(self.path, batch)
 
     def _read_header(self) -> list[str]:
-        header = []
+        header: list[str] = []
         for line in chain.from_iterable(self._blocks(1 << 16)):
             if line.startswith(_COLUMN_LINE):
                 return [*header, line.rstrip()]

@@ -94,9 +94,9 @@ def _records(batch: pl.DataFrame, scored: pl.DataFrame) -> str:
     columns = [column for column in _FIELDS if column in scored.columns]
     values = scored.select(columns).cast({pl.Boolean: pl.Int8}).cast(pl.String)
     values = values.with_columns(pl.col("note").str.replace_many(["; ", " "], ["|", "_"]))
-    by_record = (
-        values.fill_null(".").with_columns(batch["line"]).group_by("line", maintain_order=True)
-    ).agg(pl.col(columns).str.join(","))
+    values = values.fill_null(".").with_columns(batch["line"])
+    grouped = values.group_by("line", maintain_order=True).all()
+    by_record = grouped.select(pl.col(columns).list.join(","))
     entries = [
         pl.when(pl.col(column).str.contains("[^.,]")).then(
             f"{_FIELDS[column][0]}=" + pl.col(column)
@@ -107,7 +107,7 @@ def _records(batch: pl.DataFrame, scored: pl.DataFrame) -> str:
     info = pl.concat_str(
         pl.when(~kept.is_in(["", "."])).then(kept), *entries, separator=";", ignore_nulls=True
     )
-    records = batch.filter(pl.col("allele") == 0).hstack(by_record.drop("line"))
+    records = batch.filter(pl.col("allele") == 0).hstack(by_record)
     lines = records.with_columns(
         INFO=info, POS=pl.col("pos").cast(pl.String).fill_null(".")
     ).select(

@@ -98,6 +98,17 @@ def test_a_row_without_a_position_is_kept(lab):
     assert lab.notes() == ["no position or allele", "no position or allele", None]
 
 
+def test_a_row_typed_with_spaces_is_not_taken_for_a_footnote(lab):
+    lab.prepare(tsv([snv(500), ["17 41276135 T G"], ["Checked in May 2026"]]))
+    assert lab.notes() == [None, "no position or allele"]
+
+
+def test_a_table_exported_from_a_vcf_keeps_its_filters(lab):
+    rows = [(*snv(500), status) for status in ("PASS", "", "LowQual")]
+    lab.prepare(tsv(rows, "CHROM POS REF ALT FILTER"))
+    assert lab.notes() == [None, None, "failed FILTER"]
+
+
 def test_flags_begin_at_the_exact_base(lab):
     short, unknown = "window cut short by contig end", "N in window"
     expected = {32: short, 33: None, 1969: None, 1970: unknown, 2042: unknown, 2043: None}

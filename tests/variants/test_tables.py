@@ -88,8 +88,16 @@ def test_four_bare_columns_need_no_header(lab):
 def test_other_columns_keep_their_text_under_distinct_names(lab):
     text = "Chr,pos,PositionVCF,ref,alt,x,x,,^a.*$,line\n17,9,5,T,G,007,1e5,é,NA,3\n"
     assert read_table(lab.write("v.csv", text)).row(0, named=True) == {
-        **{"chrom": "17", "pos": 5, "ref": "T", "alt": "G", "pos_2": "9", "x": "007"},
-        **{"x_2": "1e5", "column_8": "é", "^a.*$": "NA", "line": "3"},
+        "chrom": "17",
+        "pos": 5,
+        "ref": "T",
+        "alt": "G",
+        "pos_2": "9",
+        "x": "007",
+        "x_2": "1e5",
+        "column_8": "é",
+        "^a.*$": "NA",
+        "line": "3",
     }
 
 
