@@ -1,0 +1,82 @@
+"""Do a run's machines agree with each other, and its precisions?"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import combinations
+from pathlib import Path
+from typing import Literal
+
+from orchestrator.analysis.comparison import Comparison, compare
+from orchestrator.analysis.criteria import Criteria
+from orchestrator.analysis.labels import Labels, labels_on_hand
+from orchestrator.analysis.receipts import (
+    receipts_of,
+    reference_receipt,
+    result_name,
+    scores_file,
+    with_scores,
+)
+from orchestrator.analysis.scores import ScoreSet, read_scores
+from orchestrator.config import loading
+from orchestrator.config.study import Study
+from orchestrator.runs.folder import Run
+from orchestrator.runs.results import Receipt
+
+Across = Literal["platforms", "precisions"]
+
+_FLOAT32 = ("precise", "arc-fp32")
+
+
+@dataclass(frozen=True)
+class Agreement:
+    across: Across
+    comparison: Comparison
+
+
+def within_run(
+    run: Run,
+    labels: Labels | None = None,
+    criteria: Criteria | None = None,
+    given: list[float] | None = None,
+) -> list[Agreement]:
+    """Empty unless two complete results can be compared. Downloads nothing.
+
+    Labels and thresholds are the study's own unless they are given.
+    """
+    study = loading.load(run.config)
+    pairs = _pairs(study, [each for each in with_scores(receipts_of(run)) if each["complete"]])
+    if pairs and labels is None:
+        labels, _ = labels_on_hand(study)
+    given = given or ([] if study.threshold is None else [study.threshold])
+
+    @lru_cache(maxsize=3)  # a set can hold millions of variants, and a run dozens of sets
+    def read(file: Path, name: str) -> ScoreSet:
+        return read_scores(file, name)
+
+    agreements = []
+    for across, *receipts in pairs:
+        first, second = (read(scores_file(run, each), result_name(each)) for each in receipts)
+        agreements.append(Agreement(across, compare(first, second, labels, criteria, given)))
+    return agreements
+
+
+def left_out(run: Run) -> list[str]:
+    """The results that were asked for, but are not complete."""
+    complete = {result_name(each) for each in receipts_of(run) if each["complete"]}
+    return [name for name in map(" ".join, run.history().groups()) if name not in complete]
+
+
+def _pairs(study: Study, receipts: list[Receipt]) -> list[tuple[Across, Receipt, Receipt]]:
+    pairs: list[tuple[Across, Receipt, Receipt]] = []
+    for same in _grouped(receipts, "precision"):
+        if reference := reference_receipt(study, same):
+            pairs += [("platforms", reference, each) for each in same if each is not reference]
+    for same in _grouped(receipts, "platform"):
+        exact_first = sorted(same, key=lambda each: each["precision"] not in _FLOAT32)
+        pairs += [("precisions", one, other) for one, other in combinations(exact_first, 2)]
+    return pairs
+
+
+def _grouped(receipts: list[Receipt], key: str) -> list[list[Receipt]]:
+    values = dict.fromkeys(receipt[key] for receipt in receipts)
+    return [[receipt for receipt in receipts if receipt[key] == value] for value in values]

@@ -1,0 +1,93 @@
+"""A table's columns or a VCF's INFO fields, by variant, spelled so that files join."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import polars as pl
+
+from orchestrator.errors import InputError
+from orchestrator.variants.cells import VARIANT_COLUMNS, as_number, is_missing
+from orchestrator.variants.contigs import contig_key
+from orchestrator.variants.sources import allele_batches
+from orchestrator.variants.tables import read_table
+from orchestrator.variants.vcf import Vcf, declared, is_vcf
+
+VARIANT_NAME = pl.format("{}:{}:{}>{}", *VARIANT_COLUMNS).alias("variant")
+_LARGEST = 1e100  # past any score, and safe to subtract and to square
+_MOST_LISTED = 12
+
+
+class Columns:
+    def __init__(self, path: Path, shown_as: Path | None = None) -> None:
+        self.path = shown_as or path
+        self._source = Vcf(path) if is_vcf(path) else read_table(path)
+        if isinstance(self._source, Vcf):
+            self.names = list(declared(self._source.header, "INFO", "ID"))
+        else:
+            self.names = [name for name in self._source.columns if name not in VARIANT_COLUMNS]
+
+    def called(self, *names: str) -> list[str]:
+        """The columns with any of these names, letter case and punctuation aside, in that order."""
+        return [own for name in names for own in self.names if word(own) == word(name)]
+
+    def named(self, name: str) -> str:
+        found = [name] if name in self.names else self.called(name)
+        if len(found) != 1:
+            raise InputError(f"{self.path} has no column {name!r}. It has {listed(self.names)}.")
+        return found[0]
+
+    def text(self, **wanted: str) -> pl.DataFrame:
+        """The variant, then each column that is wanted, under its keyword."""
+        if isinstance(self._source, Vcf):
+            rows = _info_fields(self._source, wanted)
+        else:
+            position = self._source.get_column_index
+            cells = {key: pl.nth(position(name)) for key, name in wanted.items()}
+            rows = self._source.select(VARIANT_COLUMNS, **cells)
+        return rows.with_columns(
+            contig_key(pl.col("chrom")), pl.col("ref", "alt").str.to_uppercase()
+        )
+
+    def numbers(self, name: str) -> pl.DataFrame:
+        """The variant and `value`, which is null where the cell says that there is none."""
+        rows = self.text(cell=name)
+        value = rows["cell"].cast(pl.Float64, strict=False).fill_nan(None)
+        if value.null_count() > rows["cell"].null_count():
+            value = rows.select(as_number(pl.col("cell"))).to_series()
+        odd = rows.filter((value.is_null() & rows["cell"].is_not_null()) | (value.abs() > _LARGEST))
+        if len(odd := odd.filter(~is_missing(pl.col("cell")))):
+            variant, cell = odd.select(VARIANT_NAME, "cell").row(0)
+            raise InputError(
+                f"{self.path}: the {name} of {variant:.60} is {cell[:40]!r}. Write a finite "
+                "number with a decimal point, or leave the cell empty."
+            )
+        return rows.select(VARIANT_COLUMNS, value=value)
+
+
+def word(text: str) -> str:
+    return re.sub(r"[\W_]", "", text.lower())
+
+
+def listed(items: Iterable[str]) -> str:
+    names = list(items)
+    more = f" and {len(names) - _MOST_LISTED:,} more" * (len(names) > _MOST_LISTED)
+    return ", ".join(repr(name[:60]) for name in names[:_MOST_LISTED]) + more or "none"
+
+
+def may_repeat(rows: pl.DataFrame) -> bool:
+    """Distinct hashes prove distinct variants, several times faster than comparing them."""
+    return rows.select(VARIANT_COLUMNS).hash_rows().n_unique() < len(rows)
+
+
+def _info_fields(vcf: Vcf, wanted: dict[str, str]) -> pl.DataFrame:
+    schema = {
+        name: pl.Int64 if name == "pos" else pl.String for name in (*VARIANT_COLUMNS, *wanted)
+    }
+    parts = [pl.DataFrame(schema=schema)]
+    for batch in allele_batches(vcf, every=1):
+        fields = vcf.fields(batch)
+        cells = {key: fields[f"INFO/{name}"].list.join(",") for key, name in wanted.items()}
+        filled = {key: pl.when(cell != "").then(cell) for key, cell in cells.items()}
+        parts.append(batch.select(VARIANT_COLUMNS, **filled))
+    return pl.concat(parts).drop_nulls(VARIANT_COLUMNS)

@@ -1,0 +1,179 @@
+"""How well scores separate damaging variants from the rest, and whether baselines do better."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from orchestrator.analysis.baselines import Baseline
+from orchestrator.analysis.bootstrap import RESAMPLES, SEED, Interval, interval, resampled_aurocs
+from orchestrator.analysis.labels import Labels
+from orchestrator.analysis.metrics import Flags, Floats, auroc, has_both_classes, roc_curve
+from orchestrator.analysis.scores import Method, ScoreSet
+from orchestrator.analysis.thresholds import Threshold, missing, thresholds
+from orchestrator.errors import InputError
+from orchestrator.variants.cells import VARIANT_COLUMNS
+from orchestrator.variants.headers import distinct_names
+from orchestrator.views.terminal import count
+
+EVO2 = "Evo 2"
+_FEW = 10  # in a class; with fewer, resamples cannot show how uncertain an AUROC is
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: Interval | None  # 95%
+
+    @property
+    def sign(self) -> int:
+        """0 unless the whole interval is on one side of zero."""
+        low, high = self.interval or (0, 0)
+        return (low > 0) - (high < 0)
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Evo 2 and a baseline on the variants that both cover. One class alone gives no estimates."""
+
+    name: str
+    variants: int
+    damaging: int
+    auroc: Estimate | None = None
+    evo2_auroc: Estimate | None = None
+    difference: Estimate | None = None  # positive favours Evo 2
+
+
+@dataclass(frozen=True)
+class Subset:
+    name: str
+    variants: int
+    damaging: int
+    auroc: Estimate | None
+    baselines: list[Contest]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    scores: str
+    holds_for: Method | None
+    resamples: int
+    seed: int
+    subsets: list[Subset]  # the first is all
+    thresholds: list[Threshold]
+    notes: list[str]
+    curves: dict[str, tuple[Floats, Floats]] = field(repr=False)
+
+
+def evaluate(
+    scores: ScoreSet,
+    labels: Labels,
+    baselines: Sequence[Baseline] = (),
+    resamples: int = RESAMPLES,
+    seed: int = SEED,
+) -> Evaluation:
+    rows = labels.rows.join(scores.rows, on=VARIANT_COLUMNS, maintain_order="left")
+    if rows.is_empty():
+        raise InputError(
+            f"None of the {count(len(scores.rows), 'scored variant')} in {scores.name} is among "
+            f"the {len(labels.rows):,} labelled in {labels.columns.path}. Are they from the same "
+            "genome build, with alleles on the plus strand?"
+        )
+    names = distinct_names((baseline.name for baseline in baselines), [EVO2])
+    methods = {EVO2: -rows["delta"].to_numpy()}  # NaN where a baseline has no value
+    for name, baseline in zip(names, baselines, strict=True):
+        matched = rows.join(baseline.rows, on=VARIANT_COLUMNS, how="left", maintain_order="left")
+        methods[name] = matched["value"].to_numpy()
+    sample = _Sample(rows, methods, resamples, seed)
+    members = {"all": np.ones(len(rows), bool)} | {s: rows[s].to_numpy() for s in labels.subsets}
+    subsets = [sample.subset(name, among) for name, among in members.items() if among.any()]
+    cuts = thresholds(rows["delta"].to_numpy(), sample.damaging)
+    notes = [*scores.notes, *labels.notes, *(note for each in baselines for note in each.notes)]
+    notes += _cautions(scores, labels, subsets, cuts)
+    return Evaluation(
+        scores.name, scores.method, resamples, seed, subsets, cuts, notes, sample.curves()
+    )
+
+
+class _Sample:
+    def __init__(
+        self, rows: pl.DataFrame, methods: dict[str, Floats], resamples: int, seed: int
+    ) -> None:
+        self.damaging = rows["damaging"].to_numpy()
+        # The labels are sorted, so neither file's order of rows changes the draws.
+        self._positions = rows.select(pl.struct("chrom", "pos").rle_id()).to_series().to_numpy()
+        self._methods, self._draws = methods, (resamples, seed)
+
+    def subset(self, name: str, among: Flags) -> Subset:
+        covers = {each: among & ~np.isnan(values) for each, values in self._methods.items()}
+        # Methods that cover the whole subset share one pass over the resamples.
+        whole = self._measure([each for each in covers if (covers[each] == among).all()], among)
+        contests = []
+        for baseline, covered in list(covers.items())[1:]:
+            found = whole if baseline in whole else self._measure([EVO2, baseline], covered)
+            estimates = []
+            if found:
+                pair = found[baseline], found[EVO2]
+                estimates = [_estimate(each) for each in (*pair, pair[1] - pair[0])]
+            contests.append(Contest(baseline, *self._counts(covered), *estimates))
+        return Subset(
+            name, *self._counts(among), _estimate(whole[EVO2]) if whole else None, contests
+        )
+
+    def curves(self) -> dict[str, tuple[Floats, Floats]]:
+        """ROC curves of the methods that cover every variant."""
+        return {
+            name: roc_curve(values, self.damaging)
+            for name, values in self._methods.items()
+            if has_both_classes(self.damaging) and not np.isnan(values).any()
+        }
+
+    def _counts(self, among: Flags) -> tuple[int, int]:
+        return int(among.sum()), int(self.damaging[among].sum())
+
+    def _measure(self, names: list[str], among: Flags) -> dict[str, Floats]:
+        """For each method, its AUROC followed by those of the resamples."""
+        damaging, positions = self.damaging[among], self._positions[among]
+        if not has_both_classes(damaging):
+            return {}
+        scores = [self._methods[name][among] for name in names]
+        resamples, seed = self._draws
+        if min(len(np.unique(positions[each])) for each in (damaging, ~damaging)) < 2:
+            resamples = 0  # one position drawn again and again would look certain
+        resampled = resampled_aurocs(scores, damaging, positions, resamples, seed)
+        return {
+            name: np.append(auroc(values, damaging), row)
+            for name, values, row in zip(names, scores, resampled, strict=True)
+        }
+
+
+def _estimate(measured: Floats) -> Estimate:
+    return Estimate(float(measured[0]), interval(measured[1:]))
+
+
+def _cautions(
+    scores: ScoreSet, labels: Labels, subsets: list[Subset], cuts: list[Threshold]
+) -> list[str]:
+    notes, whole = [], subsets[0]
+    unlabelled, unscored = len(scores.rows) - whole.variants, len(labels.rows) - whole.variants
+    if unlabelled or unscored:
+        notes.append(
+            f"Left out {count(unlabelled, 'scored variant')} with no label, and "
+            f"{unscored:,} labelled with no score."
+        )
+    if not labels.subsets:
+        notes.append("The labels have no `consequence` column, so there are no subsets.")
+    smaller = {each.name: min(each.damaging, each.variants - each.damaging) for each in subsets}
+    if lacking := [name for name, size in smaller.items() if not size]:
+        notes.append(f"No AUROC for {', '.join(lacking)}: the variants are all of one class.")
+    if few := [name for name, size in smaller.items() if 0 < size < _FEW]:
+        notes.append(f"Under {_FEW} variants in a class ({', '.join(few)}): trust no interval.")
+    if whole.auroc:
+        notes += missing(cuts)
+    if any(cut.delta > 0 for cut in cuts):
+        notes.append(
+            "A threshold above 0 would call variants damaging that the model prefers to the "
+            "reference, so `study score` refuses it."
+        )
+    return notes

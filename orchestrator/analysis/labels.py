@@ -1,0 +1,113 @@
+"""Known outcomes: which variants are damaging, and which are coding, noncoding or missense."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import polars as pl
+
+from orchestrator.analysis.columns import Columns, listed
+from orchestrator.analysis.label_words import classify
+from orchestrator.config.sources import Download, locate, on_hand
+from orchestrator.config.study import Study
+from orchestrator.errors import InputError
+from orchestrator.variants.cells import VARIANT_COLUMNS, is_missing
+from orchestrator.views.terminal import count
+
+_FINDLAY_CLASS = "func.class"
+_LABEL_NAMES = (
+    *("label", "class", "classification", "pathogenicity", "pathogenic", "damaging", "outcome"),
+    *("clinical significance", "clinsig", "clnsig", "significance", "clinvar", "acmg class"),
+    *("acmg", "acmg classification", "germline classification", "interpretation", "truth"),
+)
+_CONSEQUENCE_NAMES = ("consequence", "molecular consequence", "mc", "variant classification")
+_MISSENSE = r"(?i)missense|non.?synonymous"
+_CODING = (
+    r"(?i)missense|synonymous|silent|nonsense|nonstop|stop.?(gain|los|retain)|start.?(los|retain)"
+    r"|frame.?shift|in.?frame|protein.altering|^coding"
+)
+_NONCODING = r"(?i)intron|splic|utr|stream|flank|intergenic|non.?coding|regulatory|promoter"
+
+
+@dataclass(frozen=True)
+class Labels:
+    columns: Columns
+    rows: pl.DataFrame  # each variant once, with `damaging` and a flag for each subset
+    subsets: list[str]
+    notes: list[str]  # the first says how the values were read
+
+
+def read_labels(
+    path: Path,
+    column: str | None = None,
+    positive: Sequence[str] = (),
+    negative: Sequence[str] = (),
+) -> Labels:
+    columns = Columns(path)
+    column = columns.named(column) if column else _label_column(columns)
+    consequence = columns.called(*_CONSEQUENCE_NAMES)
+    every = columns.text(label=column, **({"consequence": consequence[0]} if consequence else {}))
+    label = pl.col("label")
+    filled = every.filter(~is_missing(label) | label.is_in([*positive, *negative]))
+    counts = dict(filled.group_by("label").len().sort("len", "label", descending=True).iter_rows())
+    classes = classify(list(counts), positive, negative, f"Column {column!r} of {path}")
+    labelled = filled.with_columns(
+        damaging=label.replace_strict(classes, default=None, return_dtype=pl.Boolean)
+    ).drop_nulls("damaging")
+    subsets = _subsets() if consequence else {}
+    distinct = labelled.group_by(VARIANT_COLUMNS).agg(
+        pl.col("damaging").first(), agreed=pl.col("damaging").n_unique() == 1, **subsets
+    )
+    rows = distinct.filter("agreed").drop("agreed").sort(VARIANT_COLUMNS)
+    notes = [f"Labels: column {column!r} of {path.name}. {_reading(classes, counts)}".strip()]
+    neither = len(rows.filter(~pl.col("coding"), ~pl.col("noncoding"))) if subsets else 0
+    for number, noun, note in (
+        (len(every) - len(filled), "row", "ignored {} with no label"),
+        (len(labelled) - len(distinct), "row", "merged {} repeating a variant"),
+        (len(distinct) - len(rows), "variant", "left out {} labelled both ways"),
+        (neither, "variant", "neither coding nor noncoding has {} of unknown consequence"),
+    ):
+        if number:
+            notes.append(f"Labels: {note.format(count(number, noun))}.")
+    return Labels(columns, rows, list(subsets), notes)
+
+
+def labels_on_hand(study: Study) -> tuple[Labels | None, list[str]]:
+    """The study's labels if they can be read without a download, or else why not."""
+    if study.labels is None:
+        return None, []
+    try:
+        path = on_hand(study.labels) if isinstance(study.labels, Download) else locate(study.labels)
+        if path is None:
+            return None, ["The study's labels are not downloaded yet. `study evaluate` gets them."]
+        return read_labels(path), []
+    except InputError as error:
+        return None, [f"The study's labels were not used. {error}"]
+
+
+def _label_column(columns: Columns) -> str:
+    found = columns.called(_FINDLAY_CLASS) or columns.called(*_LABEL_NAMES)
+    if len(found) != 1:
+        raise InputError(
+            f"Cannot tell which column of {columns.path} holds the labels. Name one of "
+            f"{listed(found or columns.names)} with --label-column."
+        )
+    return found[0]
+
+
+def _subsets() -> dict[str, pl.Expr]:
+    """A variant that is coding in any transcript is coding."""
+    coding, noncoding, missense = (
+        pl.col("consequence").str.contains(words).any()
+        for words in (_CODING, _NONCODING, _MISSENSE)
+    )
+    return {"coding": coding, "noncoding": noncoding & ~coding, "missense": missense}
+
+
+def _reading(classes: dict[str, bool | None], counts: dict[str, int]) -> str:
+    sentences = []
+    for title, meaning in (("Damaging", True), ("Not damaging", False), ("Left out", None)):
+        if values := [value for value in counts if classes[value] is meaning]:
+            rows = count(sum(counts[value] for value in values), "row")
+            sentences.append(f"{title}: {listed(values)} ({rows}).")
+    return " ".join(sentences)

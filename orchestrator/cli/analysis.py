@@ -1,0 +1,185 @@
+"""The commands that ask whether scores agree, and whether they are any good."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator.analysis.criteria import Criteria
+from orchestrator.cli import options
+from orchestrator.errors import Exit, InputError
+
+if TYPE_CHECKING:
+    from orchestrator.analysis.labels import Labels
+
+_SCORES = "A table or VCF of scores, a run, or a run's PLATFORM or PLATFORM/PRECISION folder."
+
+LabelTable = Annotated[
+    Path | None, typer.Option(metavar="TABLE", help="Known outcomes. [default: the run's own]")
+]
+LabelColumn = Annotated[str | None, typer.Option(metavar="NAME", help="The column of outcomes.")]
+Positive = Annotated[str | None, typer.Option(metavar="A,B", help="Labels that mean damaging.")]
+Negative = Annotated[str | None, typer.Option(metavar="A,B", help="Labels that mean harmless.")]
+
+
+def compare(
+    first: Annotated[Path, typer.Argument(metavar="A", help=_SCORES)],
+    second: Annotated[Path | None, typer.Argument(metavar="[B]", help="Another.")] = None,
+    labels: LabelTable = None,
+    label_column: LabelColumn = None,
+    positive: Positive = None,
+    negative: Negative = None,
+    threshold: Annotated[
+        list[float] | None,
+        typer.Option(metavar="DELTA", help="Also count changed calls at 'damaging below DELTA'."),
+    ] = None,
+    subset: Annotated[
+        bool, typer.Option("--subset", help="Judge only the variants that both have.")
+    ] = False,
+    max_median_difference: Annotated[
+        float, typer.Option(metavar="DELTA")
+    ] = Criteria.max_median_difference,
+    min_spearman: Annotated[float, typer.Option(metavar="RHO")] = Criteria.min_spearman,
+    max_auroc_difference: Annotated[
+        float, typer.Option(metavar="AUROC")
+    ] = Criteria.max_auroc_difference,
+    check: Annotated[
+        bool, typer.Option("--check", help="Exit with 1 unless the criteria are met.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """Say whether two sets of scores agree.
+
+    With a run alone, compares each of its platforms with the reference platform, and its
+    precisions with each other.
+    """
+    from orchestrator.analysis import agreement, comparison
+    from orchestrator.analysis.scores import read_scores
+    from orchestrator.runs.folder import Run
+    from orchestrator.variants.scored import check_threshold
+    from orchestrator.views import comparison as view
+    from orchestrator.views.terminal import print_json
+
+    criteria = Criteria(max_auroc_difference, min_spearman, max_median_difference, subset)
+    for each in threshold or []:
+        check_threshold(each)
+    if second is None and not Run.is_run(first):
+        raise InputError(f"{first} is not a run's folder, so name a second set to compare it with.")
+    sets = [first] if second is None else [first, second]
+    known = _labels(sets, labels, label_column, positive, negative, optional=True)
+    if second is not None:
+        found = comparison.compare(
+            read_scores(first), read_scores(second), known, criteria, threshold or []
+        )
+        met = found.met
+        print_json(view.as_json(found)) if json else view.show_comparison(found)
+    else:
+        agreements = agreement.within_run(Run(first), known, criteria, threshold)
+        left_out = agreement.left_out(Run(first))
+        if not agreements:
+            raise InputError(
+                f"{first} has no two complete sets of scores to compare. Add a platform with "
+                "`study resume --platforms`, or name a second set."
+            )
+        met = all(each.comparison.met for each in agreements) and (subset or not left_out)
+        if json:
+            comparisons = view.agreements_as_json(agreements)
+            print_json({"met": met, "not_complete": left_out, "comparisons": comparisons})
+        else:
+            view.show_run(agreements, left_out)
+    raise typer.Exit(Exit.FAILED if check and not met else Exit.DONE)
+
+
+def evaluate(
+    scores: Annotated[Path, typer.Argument(help=_SCORES)],
+    labels: LabelTable = None,
+    label_column: LabelColumn = None,
+    positive: Positive = None,
+    negative: Negative = None,
+    baseline: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[NAME=]FILE[:COLUMN][:higher|:lower]",
+            help="Another predictor, from a table, a VCF or a tabix-indexed file, and which way "
+            "is damaging. May be repeated.",
+        ),
+    ] = None,
+    resamples: Annotated[int, typer.Option(min=0, max=100_000, metavar="N")] = 2000,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Of the resamples.")] = 0,
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE.json", help="Save the thresholds.")
+    ] = None,
+    json: options.Json = False,
+) -> None:
+    """Measure scores against known outcomes and other predictors."""
+    from orchestrator.analysis import baselines, evaluation
+    from orchestrator.analysis.scores import read_scores
+    from orchestrator.files import write_json
+    from orchestrator.views import evaluation as view
+    from orchestrator.views.terminal import print_json, warn
+
+    if out and (out.suffix.lower() != ".json" or not out.parent.is_dir()):
+        raise InputError(f"Cannot write {out}. Name a .json file in a folder that exists.")
+    scored = read_scores(scores)
+    known = _labels([scores], labels, label_column, positive, negative)
+    if known is None:
+        raise InputError(f"There are no labels for {scores}. Name a table with --labels.")
+    rivals = baselines.baselines_among(known)
+    rivals += [baselines.read_baseline(text, known.rows) for text in baseline or []]
+    found = evaluation.evaluate(scored, known, rivals, resamples, seed)
+    print_json(view.as_json(found)) if json else view.show_evaluation(found)
+    if out:
+        write_json(out, view.thresholds_as_json(found))
+        warn(f"Wrote {out}", None)
+
+
+def report(
+    folder: options.RunFolder,
+    labels: LabelTable = None,
+    label_column: LabelColumn = None,
+    positive: Positive = None,
+    negative: Negative = None,
+    json: options.Json = False,
+) -> None:
+    """Write a run's report: one HTML file that works offline."""
+    from orchestrator.report.page import write_report
+    from orchestrator.runs.folder import Run
+    from orchestrator.views.terminal import print_json, say
+
+    run, chosen = Run.open(folder), (labels, label_column, positive, negative)
+    path = write_report(run, _labels([folder], *chosen) if any(chosen) else None)
+    print_json({"report": path}) if json else say(f"Report: {path}")
+
+
+def _labels(
+    sets: list[Path],
+    table: Path | None,
+    column: str | None,
+    positive: str | None,
+    negative: str | None,
+    optional: bool = False,
+) -> "Labels | None":
+    """Those named, else those of the first run among `sets` that has any."""
+    from orchestrator.analysis.labels import read_labels
+    from orchestrator.analysis.receipts import run_around
+    from orchestrator.config import loading
+    from orchestrator.config.sources import locate
+    from orchestrator.views.terminal import warn
+
+    values = [
+        [v.strip() for v in (each or "").split(",") if v.strip()] for each in (positive, negative)
+    ]
+    if table:
+        return read_labels(table, column, *values)
+    studies = (loading.load(run.config) for run in map(run_around, sets) if run)
+    own = next((study.labels for study in studies if study.labels), None)
+    asked = column or positive or negative
+    if own is None and asked:
+        raise InputError("--label-column, --positive and --negative need --labels.")
+    try:
+        return read_labels(locate(own), column, *values) if own else None
+    except InputError as error:
+        if asked or not optional:
+            raise
+        warn(f"The run's labels were not used. {error}")
+        return None
