@@ -2,7 +2,7 @@
 
 import re
 from datetime import date
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -39,6 +39,20 @@ class BasePlatform(Settings):
     """GPUs on each machine."""
     queue_minutes: float = Field(default=0, ge=0)
     """How long a request may wait for capacity."""
+
+    @property
+    def metered(self) -> bool:
+        """Only running time is billed, and a job has a limit on it besides its deadline."""
+        return False
+
+    @property
+    def longest_seconds(self) -> float | None:
+        """The user's own limit on a job's running time."""
+        return None
+
+    def with_image(self, image: str) -> Self:
+        """With the study's image, if it needs one and has none."""
+        return self
 
 
 class LocalPlatform(BasePlatform):
