@@ -7,6 +7,9 @@ import sys
 import threading
 from collections.abc import Mapping, Sequence
 
+# Torch's idle threads spin unless told not to, which is many times slower on a busy CPU.
+_DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE"}
+
 
 def start(
     module: str,
@@ -18,7 +21,7 @@ def start(
     return subprocess.Popen(
         [sys.executable, "-u", "-m", "workloads.children", module, *arguments],
         stdin=subprocess.PIPE,
-        env={**os.environ, **(environment or {})},
+        env={**_DEFAULTS, **os.environ, **(environment or {})},
         pass_fds=pass_fds,
     )
 
