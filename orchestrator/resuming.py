@@ -1,13 +1,16 @@
 """Checking that a run can be carried on, and with which platforms."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from launchers.errors import LaunchError
+from launchers.platforms import CloudPlatform
 from orchestrator.accounts import Accounts
 from orchestrator.config import shipped
 from orchestrator.config.study import Study
 from orchestrator.errors import InputError
 from orchestrator.runs.folder import Run
-from orchestrator.runs.history import History
+from orchestrator.runs.history import History, Outcome, UnitHistory
 from orchestrator.starting import fingerprints
 
 CHANGED = {
@@ -49,3 +52,26 @@ def check_accounts(history: History, accounts: Accounts) -> None:
                 f"{current}. Use the first; or, if the provider's console shows that it is gone, "
                 f"run `study cleanup {attempt.job}`."
             )
+
+
+def to_rent_again(
+    study: Study, history: History, platforms: Sequence[str], accounts: Accounts
+) -> list[str]:
+    """The cloud platforms where carrying on takes a new machine, and not just reattaching."""
+    listed: set[str] = set()
+    for provider in {attempt.provider for attempt in history.live}:
+        with suppress(LaunchError):
+            listed |= {resource.name for resource in accounts.launcher(provider).list_owned()}
+
+    def provided_for(past: UnitHistory) -> bool:
+        return any(
+            attempt.outcome is Outcome.DONE or (not attempt.outcome and attempt.job in listed)
+            for attempt in past.attempts
+        )
+
+    def wants_machine(name: str) -> bool:
+        units = [past for unit, past in history.units.items() if unit.platform == name]
+        return not units or not all(map(provided_for, units))
+
+    rented = [name for name in platforms if isinstance(study.platform(name), CloudPlatform)]
+    return list(filter(wants_machine, rented))

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -72,6 +72,7 @@ def draft(
     together: bool = True,
 ) -> Iterator[Draft]:
     check_machines(machines)
+    _remove_abandoned_drafts()
     with TemporaryDirectory(dir=home.cache(), prefix="draft-") as staging:
         (inputs := Path(staging) / "inputs").mkdir()
         prepared = job_inputs.gather(study, inputs, machines)
@@ -117,3 +118,11 @@ def fingerprints(run: Run, study: Study) -> dict[str, object]:
         "inputs": job_inputs.hashes(run.inputs),
         "variant_files": [sha256(path) if path.is_file() else None for path in own_files],
     }
+
+
+def _remove_abandoned_drafts() -> None:
+    """A command that was killed while it prepared left someone's variants in the cache."""
+    for folder in home.cache().glob("draft-*"):
+        with suppress(OSError):
+            if folder.stat().st_mtime < time.time() - 7 * 24 * 3600:
+                shutil.rmtree(folder)

@@ -8,7 +8,6 @@ from typing import Any
 
 import typer
 
-from launchers.platforms import CloudPlatform
 from orchestrator import resuming, starting
 from orchestrator.accounts import Accounts
 from orchestrator.cli.options import confirm, split
@@ -92,10 +91,10 @@ def carry_on(
         accounts.require(study.platform(name).provider for name in platforms)
         resuming.check_accounts(history, accounts)
         cap = history.max_cost if max_cost is None else max_cost
-        if rented := [n for n in platforms if isinstance(study.platform(n), CloudPlatform)]:
+        if rented := resuming.to_rent_again(study, history, platforms, accounts):
             spent = dollars(costs.total([history], time.time()).all_in_usd)
             confirm(
-                f"Finish {', '.join(rented)}, on new machines wherever the old ones are gone? "
+                f"Rent new machines on {', '.join(rented)} for what is missing? "
                 f"{spent} of the {dollars(cap)} cap is spent.",
                 yes,
             )

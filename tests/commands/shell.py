@@ -50,9 +50,11 @@ class Shell:
         assert result.code == code, result.out + result.err
         return result
 
-    def spawn(self, *words):
+    def spawn(self, *words, without="nothing"):
+        """`without` is a package to act as if it were not installed."""
+        script = f"import sys; sys.modules[{without!r}] = None; import orchestrator.__main__"
         with Path("spawned.log").open("w") as log:
-            command = [sys.executable, "-m", "orchestrator", *words]
+            command = [sys.executable, "-c", script, *words]
             self._children.append(subprocess.Popen(command, stdout=log, stderr=log))
         return self._children[-1]
 

@@ -61,6 +61,7 @@ def test_cleanup_after_sigkill_saves_results_and_deletes_only_our_pod(shell, run
     assert runpod.live == others
     assert receipt("P3")["scoring"]["scored"] > 0
     assert shell("status").err == ""
+    assert "Rent new machines on P3" in shell("resume", "run", code=2).err
 
 
 def test_cleanup_needs_no_journal(shell, runpod_api, hurried):
@@ -81,13 +82,13 @@ def test_resume_after_sigkill_reattaches_to_the_same_pod(shell, runpod):
     process.wait()
     with Path("run/events.jsonl").open("a") as journal:
         journal.write('{"event": "ended", "ti')
-    shell("resume", "run", "--yes")
+    shell("resume", "run")
     assert (len(runpod.pods), runpod.live, outcomes("P3")) == (1, [], ["done"])
     assert len(deltas("run/P3/fast/scores.tsv")) == 120
 
 
 def test_a_replacement_scores_only_what_the_lost_pod_did_not(shell, runpod):
-    process = shell.spawn("run", *LONG, "--platforms", "P3")
+    process = shell.spawn("run", *LONG, "--platforms", "P3", without="torch")
     until(pulled_scores)
     runpod.live[0].delete()
     assert process.wait(120) == 0
