@@ -1,0 +1,158 @@
+"""Times whole `study` commands, on small and large inputs.
+
+    python -m benchmarks.commands [small] [overhead] [history] [fleet] [genome]
+
+`overhead` and `fleet` use the tests' loopback Runpod, so they need root and sshd. `genome` needs
+12 GB of disk.
+"""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from benchmarks import prepare_variants
+from launchers.machine import BASE
+from tests.fakes.runpod import FakeRunpod
+from tests.fakes.runpod_pod import Pod
+from tests.fakes.sandbox import wait_for
+
+CHECKOUT = Path(__file__).absolute().parent.parent
+OVERHEAD_TARGET_SECONDS = 5
+HELP_TARGET_SECONDS = 0.25
+DEMO = ("--config", "demo")
+SCORING = (*DEMO, "--workloads", "scoring", "--yes")
+
+
+def study(*words: object, label: str = "", stand_in: bool = False) -> float:
+    """Prints the wall time and the peak memory of the largest process."""
+    module = "benchmarks.stand_in_job" if stand_in else "orchestrator"
+    start = time.perf_counter()
+    with Path("log").open("w") as log:
+        command = [sys.executable, "-m", module, *map(str, words)]
+        _, status, usage = os.wait4(subprocess.Popen(command, stdout=log, stderr=log).pid, 0)
+    seconds = time.perf_counter() - start
+    if status:
+        raise SystemExit(f"study {words} failed:\n{Path('log').read_text()[-3000:]}")
+    print(f"  {label or words[0]:<40} {seconds:7.2f} s {usage.ru_maxrss / 1e6:6.2f} GB", flush=True)
+    return seconds
+
+
+def small() -> bool:
+    study("run", *DEMO, "--output", "results/run")
+    study("plan", *DEMO)
+    study("cleanup")
+    for command in ("status", "cost-report", "logs", "resume", "evaluate", "report"):
+        study(command, "results/run")
+    study("compare", "results/run", "results/run")
+    return study("--help") < HELP_TARGET_SECONDS
+
+
+def overhead() -> bool:
+    """Pods come up at different moments of the polling cycle. The worst of them counts."""
+    starts, ends = [], []
+    for pulling_seconds in (0.3, 1.1, 2.2, 3.4, 4.1, 5.6, 6.9):
+        with FakeRunpod() as runpod:
+            os.environ |= runpod.environment
+            runpod.starts, answered = False, []
+            booter = threading.Thread(target=_boot, args=(runpod, pulling_seconds, answered))
+            booter.start()
+            study("run", *SCORING, "--platforms", "P3", label=f"run, {pulling_seconds} s to pull")
+            booter.join()
+            base = runpod.pods[0].sandbox.path(BASE)
+            starts.append((base / "started").stat().st_mtime - answered[0])
+            ends.append(
+                runpod.calls("DELETE .*")[0].time - (base / "job/exit-code").stat().st_mtime
+            )
+    for name, gaps in (
+        ("SSH answering to job started", starts),
+        ("job ended to delete sent", ends),
+    ):
+        print(f"  {name}: median {sorted(gaps)[len(gaps) // 2]:.1f} s, worst {max(gaps):.1f} s")
+    return max(starts + ends) < OVERHEAD_TARGET_SECONDS
+
+
+def _boot(runpod: FakeRunpod, pulling_seconds: float, answered: list[float]) -> None:
+    pod: Pod = wait_for(lambda: runpod.pods)[0]
+    time.sleep(pulling_seconds)
+    pod.boot([pod.order["gpu"]["id"]])
+
+    def greets() -> bool:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", pod.sandbox.port)) as peer:
+            return peer.recv(4) == b"SSH-"
+        return False
+
+    wait_for(greets)
+    answered.append(time.time())
+
+
+def history() -> bool:
+    study("run", *DEMO, "--output", "run")
+    index = Path(os.environ["XDG_STATE_HOME"], "study", "runs")
+    for number in range(500):
+        (index / str(number)).symlink_to(shutil.copytree("run", Path.cwd() / f"results/{number}"))
+    for command in (["status"], ["cost-report"], ["cost-report", "--csv"], ["plan", *DEMO]):
+        study(*command, label=f"{' '.join(command)}, 500 runs")
+    return True
+
+
+def fleet() -> bool:
+    prepare_variants.generate(Path(), 30_000_000, [50_000])
+    Path("study.json").write_text(
+        '{"extends": "demo", "platforms": {"P6": {"locations": ["EU-RO-1"]}}, "max_cost": 99}'
+    )
+    with FakeRunpod() as runpod:
+        os.environ |= runpod.environment
+        runpod.page_size, runpod.rate_limit = 100, (60, 60)
+        inputs = "50000.tsv", "--reference", "genome.fa", "--output", "run"
+        machines = "--platforms", "P6", "--machines", 50, "--yes"
+        study("score", *inputs, *machines, label="score, 50 pods", stand_in=True)
+        throttled = sum(request.status == 429 for request in runpod.requests)
+        lived = max(pod.deleted - pod.created for pod in runpod.pods)
+        print(
+            f"  {len(runpod.pods)} pods, the longest-lived {lived:.0f} s; "
+            f"{len(runpod.calls('GET /v2/pods'))} listings; {throttled} calls throttled"
+        )
+    for command in ("status", "cost-report", "report"):
+        study(command, "run", label=f"{command}, 50 pods")
+    return not runpod.live
+
+
+def genome() -> bool:
+    prepare_variants.measure(prepare_variants.generate, Path.cwd(), 3_100_000_000, [5_000_000])
+    inputs = "5000000.vcf.gz", "--reference", "genome.fa", *DEMO, "--window", 8192
+    outputs = "--output", "run", "-o", "scored.vcf.gz"
+    study("score", *inputs, *outputs, label="score, 5 million variants", stand_in=True)
+    for command in (["status"], ["cost-report"], ["report"], ["compare", "run"]):
+        study(*command, "run", label=f"{command[0]}, 5 million variants")
+    return True
+
+
+CASES: dict[str, Callable[[], bool]] = {
+    case.__name__: case for case in (small, overhead, history, fleet, genome)
+}
+
+
+def main() -> int:
+    met, ours = True, {"PATH": os.environ["PATH"], "PYTHONPATH": str(CHECKOUT)}
+    for name in sys.argv[1:] or CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            os.environ.clear()  # so that no real account is found
+            os.environ |= ours | {"HOME": folder, "XDG_STATE_HOME": f"{folder}/state"}
+            os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
+            print(name)
+            met &= CASES[name]()
+    print("Targets met." if met else "A target was missed.")
+    return not met
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,46 @@
+"""A job that makes its scores up at once, so that a benchmark times everything but the model.
+
+`python -m benchmarks.stand_in_job ARGUMENTS` is `study ARGUMENTS`, with this as the job.
+"""
+
+import json
+import random
+from pathlib import Path
+
+from workloads import records
+from workloads.job import SCORED_FILE, SPANS_FILE, JobSpec
+from workloads.spans import read_spans
+
+VARIANTS_IN_A_RECORD = 6  # about a second's worth on an H100
+
+
+def job() -> None:
+    spec = JobSpec.read(Path())
+    scored = set(json.loads(Path(SCORED_FILE).read_text()))
+    with Path(records.RECORDS_FILE).open("ab") as file:
+
+        def write(kind: str, **fields: object) -> None:
+            file.write(records.encode({"kind": kind, "time": 0, **fields}))
+
+        write("host", gpu=None, gpus=0, driver=None, cuda=None, torch="none", python="3")
+        write("phase", name="scoring")
+        for span in read_spans(Path(SPANS_FILE)):
+            todo = [variant.id for variant in span.variants if variant.id not in scored]
+            for start in range(0, len(todo), VARIANTS_IN_A_RECORD):
+                ids = todo[start : start + VARIANTS_IN_A_RECORD]
+                ref, alt = ([-1 - random.random() / 100 for _ in ids] for _ in range(2))
+                write("scores", ids=ids, ref=ref, alt=alt, windows=2 * len(ids), tokens=1)
+        for workload in spec.workloads:
+            write("done", workload=workload)
+
+
+def study() -> None:
+    from orchestrator.cli import main
+    from orchestrator.jobs import bundle
+
+    bundle.code()["workloads/__main__.py"] = Path(__file__).read_bytes()
+    main()
+
+
+if __name__ == "__main__":
+    job() if __package__ == "workloads" else study()
