@@ -202,7 +202,7 @@ def _warnings(first: ScoreSet, second: ScoreSet, shared: int) -> list[str]:
     for key in ("model", "weights_sha256", "window", "strand", "precision"):
         one, other = (getattr(each.method, key, None) for each in (first, second))
         if one and other and one != other:
-            warnings.append(f"The {key} differs: {one} against {other}.")
+            warnings.append(f"Different {key}: {one} against {other}.")
     return warnings
 
 

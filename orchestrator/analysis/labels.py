@@ -48,7 +48,8 @@ def read_labels(
     consequence = columns.called(*_CONSEQUENCE_NAMES)
     every = columns.text(label=column, **({"consequence": consequence[0]} if consequence else {}))
     label = pl.col("label")
-    filled = every.filter(~is_missing(label) | label.is_in([*positive, *negative]))
+    meant = label.is_in([*positive, *negative]) | ((label == "-") & (label == "+").any())
+    filled = every.filter(~is_missing(label) | meant)
     counts = dict(filled.group_by("label").len().sort("len", "label", descending=True).iter_rows())
     classes = classify(list(counts), positive, negative, f"Column {column!r} of {path}")
     labelled = filled.with_columns(

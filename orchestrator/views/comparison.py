@@ -10,6 +10,7 @@ from orchestrator.views.terminal import count, say, show, table
 
 MOST_LISTED = 25
 VERDICTS = {True: "met", False: "NOT MET", None: "skipped"}
+CHANGED_HEADERS = "Changed at", "Variant", "First", "Second", "Now"
 SUMMARY_HEADERS = (
     *("Scores", "Against", "Criteria", "Median difference", "Spearman", "AUROC difference"),
     "Changed calls",
@@ -121,6 +122,6 @@ def _show_calls(calls: Sequence[Calls]) -> None:
     show(table(headers, rows, right=range(1, 5)))
     if changed := changed_variants(calls):
         say()
-        show(table(("Changed at", "Variant", "First", "Second", "Now"), changed, right=(2, 3)))
+        show(table(CHANGED_HEADERS, changed, right=(2, 3)))
     if any(each.changed > MOST_LISTED for each in calls):
         say(f"These are the {MOST_LISTED} largest moves at each threshold. --json lists them all.")

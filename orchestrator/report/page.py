@@ -1,0 +1,78 @@
+"""Writes `report.html`."""
+
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from orchestrator.analysis.agreement import Agreement
+from orchestrator.analysis.labels import Labels
+from orchestrator.analysis.receipts import result_name
+from orchestrator.files import write_whole
+from orchestrator.report import charts, plots, verdict
+from orchestrator.report.findings import Findings, gather
+from orchestrator.runs.costs import BILLED_PARTS
+from orchestrator.runs.folder import Run
+from orchestrator.views import comparison, evaluation
+from orchestrator.views.terminal import count, dollars, duration, plain
+
+MOST_PLOTTED = 6  # pairs of results; the table has them all
+
+
+def write_report(
+    run: Run, labels: Labels | None = None, agreements: Sequence[Agreement] | None = None
+) -> Path:
+    """Works at any stage of a run, and downloads nothing.
+
+    `labels` replace the study's own. `agreements` from `within_run` save computing them again.
+    """
+    write_whole(run.report, _render(gather(run, time.time(), labels, agreements)))
+    return run.report
+
+
+def _render(found: Findings) -> str:
+    pages = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        extensions=["jinja2.ext.do"],
+        undefined=StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {
+        "dollars": dollars,
+        "duration": duration,
+        "counted": count,
+        "grouped": "{:,}".format,
+        "utc": _utc,
+        "result_name": result_name,
+    }
+    pages.globals |= {
+        "charts": charts,
+        "plots": plots,
+        "comparisons": comparison,
+        "evaluations": evaluation,
+        "BILLED_PARTS": BILLED_PARTS,
+    }
+    worst_first = sorted(
+        (each.comparison for each in found.agreements),
+        key=lambda each: (each.met, -(each.differences.median_difference or 0)),
+    )
+    return pages.get_template("report.html").render(
+        found=found,
+        verdict=verdict.verdict(found),
+        figures=list(verdict.figures(found)),
+        plotted=worst_first[:MOST_PLOTTED],
+    )
+
+
+def _printable(value: object) -> object:
+    return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _utc(epoch: float) -> str:
+    return datetime.fromtimestamp(epoch, UTC).strftime("%Y-%m-%d %H:%M UTC")
