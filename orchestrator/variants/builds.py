@@ -35,6 +35,7 @@ class BuildCheck:
     ) -> None:
         self._files, self._rows, self._reference = files, rows, reference
         self._found: dict[int, str] = {}  # what the reference has at some mismatched rows
+        self._extents: dict[str, list[str]] = defaultdict(list)
         self._lengths = [{key_of(name): bases for name, bases in of.items()} for of in lengths]
         self._uses: dict[str, list[tuple[int, str]]] = defaultdict(list)
         uses = rows.lazy().filter(pl.col("skip").is_null()).select("file", "chrom")
@@ -43,6 +44,7 @@ class BuildCheck:
 
     def check_contig(self, piece: Piece) -> None:
         """Compares the lengths and accessions that the files give the piece's contig."""
+        self._extents[piece.contig].append(f"{piece.name}:{piece.start + 1}-{piece.end}")
         accessions = []
         for file, name in self._uses[piece.contig]:
             length = self._lengths[file].get(piece.contig)
@@ -88,6 +90,6 @@ class BuildCheck:
         variant = f"{row['chrom']!s:.40}:{row['pos']} {row['ref']!s:.20}>{row['alt']!s:.20}"
         if isinstance(index := row["index"], int) and index in self._found:
             return f"{variant}: the reference has {self._found[index]:.20}"
-        names = self._reference.names
+        names = self._extents[key_of(str(row["chrom"]))] or self._reference.names
         listed = ", ".join(names[:_EXAMPLES]) + (", ..." if len(names) > _EXAMPLES else "")
         return f"{variant}: outside the reference, which has {listed:.100}"

@@ -74,6 +74,7 @@ def test_two_percent_may_mismatch_and_no_more(lab):
     assert "3 of 101" in str(refusal.value)
     assert f"17:500 {bad[0][2]}>{bad[0][3]}: the reference has {CHR17[499]}" in str(refusal.value)
     assert "chr2:5 A>C: outside the reference, which has 17, X" in str(refusal.value)
+    assert "17:3001 A>C: outside the reference, which has 17:1-3000" in str(refusal.value)
     assert list(lab.folder.iterdir()) == []
     assert lab.prepare(text, allow_mismatch=True).variants == 98
 
