@@ -32,7 +32,7 @@ SCORING = (*DEMO, "--workloads", "scoring", "--yes")
 
 
 def study(*words: object, label: str = "", stand_in: bool = False) -> float:
-    """Prints the wall time and the peak memory of the largest process."""
+    """Prints the wall time and the peak memory where it is large enough to matter."""
     module = "benchmarks.stand_in_job" if stand_in else "orchestrator"
     start = time.perf_counter()
     with Path("log").open("w") as log:
@@ -41,7 +41,8 @@ def study(*words: object, label: str = "", stand_in: bool = False) -> float:
     seconds = time.perf_counter() - start
     if status:
         raise SystemExit(f"study {words} failed:\n{Path('log').read_text()[-3000:]}")
-    print(f"  {label or words[0]:<40} {seconds:7.2f} s {usage.ru_maxrss / 1e6:6.2f} GB", flush=True)
+    memory = f" {usage.ru_maxrss / 1e6:5.1f} GB" if usage.ru_maxrss > 5e5 else ""
+    print(f"  {label or words[0]:<40} {seconds:7.2f} s{memory}", flush=True)
     return seconds
 
 
