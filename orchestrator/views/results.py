@@ -7,7 +7,7 @@ from orchestrator.execution import Finished
 from orchestrator.runs.results import SCORES_FILE, Receipt
 from orchestrator.views.terminal import count, say, show, table, warn
 
-VERDICTS = {True: "passed", False: "FAILED", None: "unverified"}
+VERDICTS = {True: "passed: ", False: "FAILED: ", None: ""}  # the summary says "unverified"
 
 
 def as_json(finished: Finished) -> dict[str, object]:
@@ -48,10 +48,12 @@ def show_problems(finished: Finished) -> None:
 
 
 def _lines(receipt: Receipt) -> Iterator[tuple[str, str]]:
+    if host := receipt["host"]:
+        yield "Ran on", f"{host['gpu'] or 'CPU'}, {', '.join(receipt['locations'])}"
     # Each machine takes the gates; a failure on any of them is the one to show.
     gates = sorted(receipt.get("gates", []), key=lambda gate: gate["passed"] is False)
     for gate in {(gate["name"], gate.get("model")): gate for gate in gates}.values():
-        yield f"Gate: {gate['name']}", f"{VERDICTS[gate['passed']]}: {gate['summary']}"
+        yield f"Gate: {gate['name']}", VERDICTS[gate["passed"]] + gate["summary"]
     if scoring := receipt.get("scoring"):
         skipped = "".join(
             f"; {count(n, 'row')} not scored ({why})" for why, n in scoring["skipped"].items()
