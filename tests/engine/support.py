@@ -2,6 +2,7 @@
 
 import csv
 import random
+from itertools import groupby
 
 import pytest
 import torch
@@ -12,7 +13,6 @@ from workloads.evo2.interface import Site
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 ENGINES = [
     ("cpu", "precise"),
     pytest.param("cuda", "precise", marks=needs_gpu),
@@ -20,6 +20,7 @@ ENGINES = [
 ]
 
 DEMO = shipped("demo")
+ONE_OF_EACH = {key: value for key, value in DEMO.items() if "layer" in key}
 # Two heads, filter groups that fill no tile, and blocks that read the attention's output.
 ODD = DEMO | {
     "hidden_size": 96,
@@ -51,13 +52,15 @@ def scores(model, sites):
 
 
 def parity_case(data, name):
-    """A parity model's architecture and file, and each row's site, ref_score and delta."""
+    """A parity model's architecture and file, and each site's windows, ref_score and deltas."""
     folder = data / "parity" / name
     region = "".join((data / "GRCh37_17_41100001-41300000.fa").read_text().split()[1:]).encode()
+    table = csv.DictReader((folder / "expected.tsv").read_text().splitlines(), delimiter="\t")
     expected = []
-    for row in csv.DictReader((folder / "expected.tsv").read_text().splitlines(), delimiter="\t"):
-        at = int(row["pos"]) - 41_100_001
-        alternate = (row["alt"].encode() + region[at + len(row["ref"]) :])[:4096]
-        windows = Site(region[at - 4096 : at], (region[at : at + 4096], alternate))
-        expected.append((windows, float(row["ref_score"]), float(row["delta"])))
+    for position, group in groupby(table, key=lambda row: int(row["pos"])):
+        rows, at = list(group), position - 41_100_001
+        alts = [(row["alt"].encode() + region[at + len(row["ref"]) :])[:4096] for row in rows]
+        windows = Site(region[at - 4096 : at], (region[at : at + 4096], *alts))
+        deltas = [float(row["delta"]) for row in rows]
+        expected.append((windows, float(rows[0]["ref_score"]), deltas))
     return yaml.safe_load((folder / "architecture.yml").read_text()), folder / "model.pt", expected

@@ -1,9 +1,11 @@
 """Arc's own code (the `vortex` package, which `evo2` wraps) behind our interface."""
 
 import importlib.util
+import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, chdir, contextmanager, nullcontext
+from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any, NoReturn
 from unittest import mock
@@ -30,12 +32,15 @@ class ArcModel:
         self._float32 = precision == "arc-fp32"
         has_flash_attention = _provide_flash_attention()
         try:
-            from vortex.model import model, utils
+            # On import, vortex opens a log file in the working folder.
+            with TemporaryDirectory() as scratch, chdir(scratch):
+                from vortex.model import model, utils
         except ImportError as error:
             raise JobError(
                 f"{precision} runs Arc's code, which did not import ({error}). "
                 "Install vtx and einops, or use the precision fast."
             ) from error
+        logging.getLogger("StripedHyena").setLevel(logging.WARNING)
         if precision == "arc-fp8":
             _require_fp8(self._device)
 

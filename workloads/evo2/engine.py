@@ -2,6 +2,8 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 
 import numpy as np
 import torch
@@ -9,11 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from workloads.errors import JobError
-from workloads.evo2.footprint import suffixes_at_once
+from workloads.evo2.architecture import VOCABULARY
+from workloads.evo2.footprint import sites_at_once, suffixes_at_once
 from workloads.evo2.interface import Site
 from workloads.evo2.network import Chunk, Network
 from workloads.evo2.operations import Operations
 from workloads.evo2.weights import Weights
+from workloads.windows import generated_sequence
 
 
 class Engine:
@@ -27,11 +31,19 @@ class Engine:
             raise ValueError(f"the engine has no precision {precision!r}")
         if not weights.embedding.is_cuda:
             return cls(Network(weights, Operations(), Operations()))
-        from workloads.evo2.kernels import Kernels  # only a GPU machine has Triton
+        # Only a GPU machine has Triton.
+        from workloads.evo2.kernels.launcher import Launcher
+        from workloads.evo2.kernels.operations import Kernels
 
         capability = torch.cuda.get_device_capability(weights.embedding.device)
-        body = Kernels(split=precision == "precise", capability=capability)
-        return cls(Network(weights, body, Kernels(split=True, capability=capability)))
+        launcher = Launcher()
+        body = Kernels(precision == "precise", capability, launcher)
+        engine = cls(Network(weights, body, Kernels(True, capability, launcher)))
+        with launcher.compiling():
+            engine.score_long(b"ACGT")
+        # This also waits for the GPU, so that the side stream finds the weights ready.
+        body.calibrate(lambda: engine.score_long(generated_sequence(256)))
+        return engine
 
     def with_precision(self, precision: str) -> "Engine":
         return self.create(self.network.weights, precision)
@@ -39,10 +51,11 @@ class Engine:
     def score(self, sites: Iterable[Site]) -> Iterator[list[float]]:
         # One site stays queued on the GPU while the caller handles the one before it.
         queued: deque[_Download] = deque()
-        for prefix, suffixes in sites:
+        for index, (prefix, suffixes) in enumerate(sites):
             step = suffixes_at_once(len(suffixes[0]))
             groups = [suffixes[at : at + step] for at in range(0, len(suffixes), step)]
-            queued.append(_Download(torch.cat([self._means(prefix, group) for group in groups])))
+            with self._lane(index % sites_at_once(len(prefix) + len(suffixes[0]))):
+                queued.append(_Download(torch.cat([self._means(prefix, each) for each in groups])))
             if len(queued) > 1:
                 yield queued.popleft().wait()
         yield from (download.wait() for download in queued)
@@ -76,15 +89,27 @@ class Engine:
     def _total(self, chunks: list[Chunk], tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The summed log-probability of all but the first token, and the odds of what follows."""
         total = tokens.new_zeros(1, dtype=torch.float64)
+        predictions = total.new_zeros(1, VOCABULARY)  # nothing predicts a contig's first base
         for chunk in chunks:
             predictions = self.network.log_probabilities(chunk)
             following = tokens[chunk.start - chunks[0].start + 1 :][: len(predictions)]
             total += predictions.gather(1, following[:, None]).sum(dtype=torch.float64)
         return total, predictions[-1]
 
+    def _lane(self, index: int) -> AbstractContextManager[object]:
+        """Sites on two CUDA streams fill the gaps in each other's kernels, and share no sums."""
+        if index == 0 or self._device.type != "cuda":
+            return nullcontext()
+        return torch.cuda.stream(_side_stream(self._device))
+
     def _tokens(self, sequence: bytes) -> Tensor:
         tokens = torch.from_numpy(np.frombuffer(sequence, np.uint8).astype(np.int64))
         return tokens.to(self._device, non_blocking=True)
+
+
+@cache  # every new stream would keep a cuBLAS workspace for good
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 class _Download:

@@ -8,6 +8,10 @@ GPU_CHUNK = 8192  # rows at a time
 _GIB = 2**30
 
 
+def sites_at_once(window: int) -> int:
+    return 2 if window <= 16384 else 1
+
+
 def suffixes_at_once(length: int) -> int:
     """Bounds the memory of a site with many alternates. Each group repeats the prefix."""
     return max(4, 65536 // length)

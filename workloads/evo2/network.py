@@ -20,7 +20,6 @@ from workloads.evo2.weights import (
     Input,
     LongFilter,
     MediumFilter,
-    Output,
     ShortFilter,
     Weights,
 )
@@ -30,7 +29,8 @@ from workloads.evo2.weights import (
 class Chunk:
     start: int  # in the window
     stream: Tensor  # float32
-    update: Update
+    update: Update | None = None
+    tokens: Tensor | None = None  # while the stream is no more than their embeddings
 
 
 class HyenaState(NamedTuple):
@@ -60,29 +60,25 @@ class Network:
         return [trunk, *branches]
 
     def log_probabilities(self, chunk: Chunk) -> Tensor:
-        """Of each next token. Also brings the chunk's stream up to date, so call it only once."""
+        """Of each next token. Also brings the chunk's stream up to date."""
         head, operations = self.weights.head, self.head_operations
-        epsilon = self.weights.architecture.epsilon
-        normed = operations.add_and_norm(chunk.stream, chunk.update, head.gain, epsilon)
-        logits = chunk.stream.new_empty(len(normed), len(head.matrix))
-        operations.multiply(normed, head.matrix, logits)
-        return (logits * head.scale).log_softmax(1)
+        logits = operations.multiply(self._norm(operations, chunk, head), head.matrix)
+        return (logits * head.matrix.scale).log_softmax(1)
 
     def _advance(self, block: Block, chunks: list[Chunk], state: State) -> State:
         operations, mixer = self.operations, block.mixer
         for chunk in chunks:
             if isinstance(mixer, Attention):
                 assert isinstance(state, Cache)
-                rows = self._read(chunk, block.mixer_in)
+                rows = self._project(chunk, block.mixer_in)
                 mixed = operations.attend(rows, mixer, state, chunk.start)
             else:
                 assert isinstance(state, HyenaState)
-                rows = self._read(chunk, block.mixer_in, state.history)
+                rows = self._project(chunk, block.mixer_in, state.history)
                 mixed, state = self._hyena(rows, mixer, state.modes)
-            self._write(chunk, mixed, block.mixer_out)
-
-            rows = self._read(chunk, block.mlp_in)
-            self._write(chunk, operations.gate(rows, block.mlp_in.scale, block.gelu), block.mlp_out)
+            chunk.update, chunk.tokens = operations.update(mixed, block.mixer_out), None
+            normed = self._norm(operations, chunk, block.mlp.first)
+            chunk.update = operations.mlp(chunk.stream, normed, block.mlp)
         return state
 
     def _hyena(self, rows: Tensor, hyena: Hyena, modes: Tensor) -> tuple[Operand, HyenaState]:
@@ -96,32 +92,30 @@ class Network:
                 mixed, modes = operations.long_filter(rows, taps, hyena.filter, modes)
         return operations.operand(mixed), HyenaState(rows[-hyena.history :], modes)
 
-    def _read(self, chunk: Chunk, weights: Input, history: Tensor | None = None) -> Tensor:
-        """The stream, normalised and projected, below any earlier rows."""
+    def _norm(self, operations: Operations, chunk: Chunk, weights: Input) -> Tensor:
+        update, chunk.update = chunk.update, None
         epsilon = self.weights.architecture.epsilon
-        normed = self.operations.add_and_norm(chunk.stream, chunk.update, weights.gain, epsilon)
-        earlier = 0 if history is None else len(history)
-        rows = self._rows(earlier + normed.shape[0], weights.matrix.shape[0])
+        return operations.add_and_norm(chunk.stream, update, weights.gain, epsilon)
+
+    def _project(self, chunk: Chunk, weights: Input, history: Tensor | None = None) -> Tensor:
+        """The stream, normalised and projected, below any earlier rows."""
+        operations, earlier = self.operations, 0 if history is None else history.shape[0]
+        rows = self._rows(earlier + chunk.stream.shape[0], weights.matrix.values.shape[0])
         if history is not None:
             rows[:earlier] = history
-        self.operations.multiply(normed, weights.matrix, rows[earlier:])
+        if chunk.tokens is None:
+            operations.multiply(
+                self._norm(operations, chunk, weights), weights.matrix, rows[earlier:]
+            )
+        else:  # the first block has only one row to project for each byte
+            table = self._project(Chunk(0, self.weights.embedding[:256]), weights)
+            torch.index_select(table, 0, chunk.tokens, out=rows[earlier:])
         return rows
 
-    def _write(self, chunk: Chunk, operand: Operand, weights: Output) -> None:
-        product = chunk.update.product  # already added, so its memory is free
-        self.operations.multiply(operand.parts, weights.matrix, product)
-        chunk.update = Update(product, operand.row_scale, weights)
-
     def _embed(self, tokens: Tensor, start: int) -> list[Chunk]:
-        embedding, size = self.weights.embedding, self.operations.chunk
-        zeros = torch.zeros_like(embedding[0])
-        chunks = []
-        for offset in range(0, len(tokens), size):
-            stream = embedding[tokens[offset : offset + size]]
-            product = self._rows(*stream.shape).zero_()
-            nothing = Update(product, stream.new_zeros(len(stream)), Output(zeros, zeros, zeros))
-            chunks.append(Chunk(start + offset, stream, nothing))
-        return chunks
+        size = self.operations.chunk
+        pieces = {start + at: tokens[at : at + size] for at in range(0, len(tokens), size)}
+        return [Chunk(at, self.weights.embedding[each], tokens=each) for at, each in pieces.items()]
 
     def _first_state(self, mixer: Hyena | Attention, length: int) -> State:
         architecture, operations = self.weights.architecture, self.operations

@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from workloads.evo2.weights import FULL, Attention, LongFilter, MediumFilter, Output, ShortFilter
+from workloads.evo2.weights import (
+    Attention,
+    LongFilter,
+    Matrix,
+    MediumFilter,
+    Mlp,
+    Output,
+    ShortFilter,
+)
 
 _SCAN_STEP = 64
 
@@ -44,25 +52,39 @@ class Operations:
     operand_dtype = torch.float32
     product_dtype = torch.float32
 
-    def add_and_norm(self, stream: Tensor, update: Update, gain: Tensor, epsilon: float) -> Tensor:
+    def add_and_norm(
+        self, stream: Tensor, update: Update | None, gain: Tensor, epsilon: float
+    ) -> Tensor:
         """Adds to the stream in place, and returns an operand's parts."""
-        product, row_scale, weights = update
-        stream += product * row_scale[:, None] * weights.scale + weights.bias
+        if update:
+            product, row_scale, weights = update
+            stream += product * row_scale[:, None] * weights.matrix.scale + weights.bias
         size = stream.square().mean(1, keepdim=True).sqrt()
         return (stream / (size + epsilon) * gain)[:, None]
 
-    def multiply(self, parts: Tensor, matrix: Tensor, out: Tensor) -> None:
-        out.addmm_(parts[:, 0], matrix.T, beta=0, alpha=1 / FULL)
+    def multiply(self, parts: Tensor, matrix: Matrix, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = parts.new_empty(parts.shape[0], matrix.values.shape[0], dtype=self.product_dtype)
+        self._multiply(parts, matrix, out)
+        return out
+
+    def update(self, operand: Operand, weights: Output) -> Update:
+        return Update(self.multiply(operand.parts, weights.matrix), operand.row_scale, weights)
+
+    def mlp(self, stream: Tensor, normed: Tensor, weights: Mlp) -> Update | None:
+        """What the MLP adds to the stream, unless it has been added already."""
+        rows = self.multiply(normed, weights.first.matrix)
+        gelu_unit = weights.first.matrix.scale.chunk(2)[0] if weights.gelu else None
+        return self.update(self.gate(rows, gelu_unit), weights.second)
 
     def operand(self, rows: Tensor) -> Operand:
         return Operand(rows[:, None], rows.new_ones(len(rows)))
 
-    def gate(self, rows: Tensor, scale: Tensor, gelu: bool) -> Operand:
-        """The product of the rows' two halves, in the units of their `scale`."""
+    def gate(self, rows: Tensor, gelu_unit: Tensor | None) -> Operand:
+        """The product of the rows' halves. GELU needs to know what the left one counts in."""
         left, right = rows.chunk(2, 1)
-        if gelu:
-            unit = scale.chunk(2)[0]
-            left = functional.gelu(left * unit) / unit
+        if gelu_unit is not None:
+            left = functional.gelu(left * gelu_unit) / gelu_unit
         return self.operand(left * right)
 
     def short_filter(self, rows: Tensor, input_taps: Tensor, weights: ShortFilter) -> Tensor:
@@ -110,6 +132,9 @@ class Operations:
             scale=1,
         )
         return self.operand(mixed[0].transpose(0, 1).flatten(1))
+
+    def _multiply(self, parts: Tensor, matrix: Matrix, out: Tensor) -> None:
+        out.addmm_(parts[:, 0], matrix.values.T, beta=0, alpha=matrix.factor)
 
 
 def _convolve(rows: Tensor, taps: Tensor) -> Tensor:

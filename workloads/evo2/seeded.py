@@ -59,7 +59,8 @@ class SeededTensors(Mapping[str, torch.Tensor]):
         normal = random.standard_normal(shape)
         match name.rpartition(".")[2]:
             case "scale":
-                gain = self._architecture.width**-0.5 if name == "norm.scale" else 1
+                # The tied embedding gives the current token a logit of up to width times gain.
+                gain = 8 / self._architecture.width if name == "norm.scale" else 1
                 values = gain * (1 + 0.1 * normal)
             case "bias":
                 values = 0.05 * normal

@@ -1,8 +1,8 @@
 """A checkpoint's tensors, rearranged for the engine and scaled so that float16 cannot overflow.
 
 Every scale is a power of two, so the function is unchanged and bfloat16 weights stay exact.
-A matrix's input has a norm of at most FULL, each of its rows is scaled to a dual norm of at most
-FULL, and the product is divided by FULL. By Hölder's inequality no output exceeds FULL.
+A matrix's input has a norm of at most FULL, and its rows are scaled to a dual norm of at most 1,
+so by Hölder's inequality no output exceeds FULL.
 """
 
 import math
@@ -18,20 +18,27 @@ FULL = 2.0**15
 
 
 @dataclass(frozen=True)
+class Matrix:
+    """`values` fill float16's range, and `factor` takes their rows back to a norm of at most 1."""
+
+    values: Tensor
+    factor: float
+    scale: Tensor  # the product times this is the true output
+
+
+@dataclass(frozen=True)
 class Input:
-    """A norm's gain and the matrix after it. The product times `scale` is the true output."""
+    """A norm's gain, and the matrix after it."""
 
     gain: Tensor
-    matrix: Tensor
-    scale: Tensor
+    matrix: Matrix
 
 
 @dataclass(frozen=True)
 class Output:
-    """A matrix whose product, times `scale` and plus `bias`, is added to the stream."""
+    """What is added to the stream."""
 
-    matrix: Tensor
-    scale: Tensor
+    matrix: Matrix
     bias: Tensor
 
 
@@ -72,13 +79,19 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class Mlp:
+    first: Input  # makes rows of [left | right], which are multiplied together
+    gelu: bool  # on the left
+    second: Output
+    scale: float  # that all of the second matrix's rows share
+
+
+@dataclass(frozen=True)
 class Block:
     mixer_in: Input
     mixer: Hyena | Attention
     mixer_out: Output
-    mlp_in: Input
-    gelu: bool
-    mlp_out: Output
+    mlp: Mlp
 
 
 @dataclass(frozen=True)
@@ -114,17 +127,23 @@ class _Reader:
     def block(self, index: int, kind: Kind) -> Block:
         at = f"blocks.{index}."
         mixer = self.attention(at) if kind == "attention" else self.hyena(at, kind)
+        return Block(*mixer, self.mlp(at, gelu=index == 0))
+
+    def mlp(self, at: str, gelu: bool) -> Mlp:
         both = torch.cat([self.read(at + "mlp.l1.weight"), self.read(at + "mlp.l2.weight")])
-        mlp_in = self.input(at + "post_norm.scale", both)
-        mlp_out = self.output(at + "mlp.l3", mlp_in.scale.view(2, -1).prod(0), biased=False)
-        return Block(*mixer, mlp_in, index == 0, mlp_out)
+        first = self.input(at + "post_norm.scale", both)
+        last = self.read(at + "mlp.l3.weight") * first.matrix.scale.view(2, -1).prod(0)
+        second = self.scaled(last, order=1, shared=len(last))
+        return Mlp(
+            first, gelu, Output(second, torch.zeros_like(second.scale)), float(second.scale[0])
+        )
 
     def attention(self, at: str) -> tuple[Input, Attention, Output]:
         heads, head_width = self.architecture.heads, self.architecture.head_width
         stored = self.read(at + "inner_mha_cls.Wqkv.weight").unflatten(0, (heads, 3, head_width))
         # Rotation and the logits mix a head's channels, so those share one scale.
         first = self.input(at + "pre_norm.scale", stored.transpose(0, 1).flatten(0, 2), head_width)
-        query_scale, key_scale, value_scale = first.scale.view(3, -1)
+        query_scale, key_scale, value_scale = first.matrix.scale.view(3, -1)
         attention = Attention(
             frequencies=self.read(at + "inner_mha_cls.rotary_emb.inv_freq"),
             logit_scale=(query_scale * key_scale)[::head_width] / math.sqrt(head_width),
@@ -133,7 +152,8 @@ class _Reader:
 
     def hyena(self, at: str, kind: Kind) -> tuple[Input, Hyena, Output]:
         first = self.input(at + "pre_norm.scale", _unweave(self.read(at + "projections.weight")))
-        input_taps = _by_lag(_unweave(self.read(at + "filter.short_filter_weight"))) * first.scale
+        input_taps = _by_lag(_unweave(self.read(at + "filter.short_filter_weight")))
+        input_taps *= first.matrix.scale
         inner, reach = self.filter(at + "filter.", kind)
         hyena = Hyena(input_taps, inner, history=len(input_taps) - 1 + reach)
         return first, hyena, self.output(at + "out_filter_dense", 1.0)
@@ -155,18 +175,20 @@ class _Reader:
         """A normalised row's length is at most the square root of its width."""
         gain = self.read(norm)
         unit = _power_above(gain.abs() * math.sqrt(len(gain)) / FULL)
-        return Input(gain / unit, *self.scaled(matrix * unit, order=2, shared=shared))
+        return Input(gain / unit, self.scaled(matrix * unit, order=2, shared=shared))
 
-    def output(self, name: str, unit: Tensor | float, biased: bool = True) -> Output:
+    def output(self, name: str, unit: Tensor | float) -> Output:
         """For inputs that count in `unit`, and whose largest entry is at most FULL."""
-        matrix, scale = self.scaled(self.read(f"{name}.weight") * unit, order=1, shared=1)
-        bias = self.read(f"{name}.bias") if biased else torch.zeros_like(scale)
-        return Output(matrix, scale, bias)
+        matrix = self.scaled(self.read(f"{name}.weight") * unit, order=1, shared=1)
+        return Output(matrix, self.read(f"{name}.bias"))
 
-    def scaled(self, matrix: Tensor, order: int, shared: int) -> tuple[Tensor, Tensor]:
+    def scaled(self, matrix: Tensor, order: int, shared: int) -> Matrix:
+        """Each `shared` neighbouring rows get one scale."""
         norms = torch.linalg.vector_norm(matrix, order, dim=1, dtype=torch.float64)
         scale = _power_above(norms.view(-1, shared).amax(1)).repeat_interleave(shared)
-        return matrix.mul_(FULL / scale[:, None]).to(self.dtype).contiguous(), scale
+        matrix /= scale[:, None]
+        factor = float(_power_above(torch.linalg.vector_norm(matrix, math.inf))) / FULL
+        return Matrix(matrix.div_(factor).to(self.dtype).contiguous(), factor, scale)
 
 
 def _power_above(values: Tensor) -> Tensor:

@@ -1,0 +1,50 @@
+"""python -m benchmarks.engine CASE..."""
+
+import argparse
+import sys
+import traceback
+from functools import partial
+from pathlib import Path
+
+from benchmarks.engine import accuracy, resources, speed
+from benchmarks.engine.bench import Bench, timed
+from workloads import device
+from workloads.evo2.architecture import shipped
+from workloads.windows import generated_sequence
+
+CASES = {
+    case.__name__: case
+    for case in (
+        *(speed.sites, speed.lone, speed.windows, speed.exons, speed.kernels),
+        *(accuracy.reference, accuracy.error, accuracy.extreme, accuracy.drift),
+        *(resources.memory, resources.million, resources.startup),
+    )
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.engine")
+    parser.add_argument("cases", nargs="+", choices=CASES)
+    parser.add_argument("--model", default="evo2_7b", help="a shipped architecture")
+    parser.add_argument("--fasta", type=Path, help="one sequence of ACGT; default: generated")
+    parser.add_argument("--cache", type=Path, default=Path("results/engine-reference"))
+    arguments = parser.parse_args()
+
+    sequence = generated_sequence(200_000).decode()
+    if arguments.fasta:
+        sequence = "".join(arguments.fasta.read_text().splitlines()[1:]).upper()
+    options = shipped(arguments.model)
+    bench = Bench(options, device.open_device(needs_gpu=False), sequence, arguments.cache)
+    bench.report("host", **{key: device.describe()[key] for key in ("gpu", "torch", "cuda")})
+    failed = False
+    for name in arguments.cases:
+        try:
+            bench.report(f"{name} took", seconds=round(timed(partial(CASES[name], bench))))
+        except Exception:  # the GPU is paid for, so the other cases still run
+            traceback.print_exc()
+            failed = True
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

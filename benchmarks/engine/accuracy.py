@@ -1,0 +1,61 @@
+"""Distance from Arc's code in float32, and drift between two orders of the same sums."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchmarks.engine.bench import Bench
+from benchmarks.engine.speed import SITES
+
+# Random weights cannot predict labels, so thresholds call the same shares of variants as the
+# article's three do on BRCA1: Youden's, and those for 90% and 95% sensitivity.
+_CALLED_SHARES = (0.339, 0.472, 0.564)
+
+_CODES = ("arc-bf16", "precise", "fast")
+
+
+def reference(bench: Bench) -> None:
+    """Fills the cache that `error` and `extreme` read."""
+    bench.report("reference", variants=len(bench.reference(bench.sites(SITES))))
+    bench.report("extreme reference", variants=len(bench.reference(bench.sites(2), "extreme")))
+
+
+def error(bench: Bench) -> None:
+    _errors(bench, SITES, "seeded")
+
+
+def extreme(bench: Bench) -> None:
+    _errors(bench, 2, "extreme")
+
+
+def drift(bench: Bench) -> None:
+    """Permuted channels stand in for a second GPU product."""
+    span = bench.sites(SITES)
+    for code in _CODES:
+        first = np.array(bench.score(code, span).deltas)
+        second = np.array(bench.score(code, span, weights="permuted").deltas)
+        ordered = np.sort(first)
+        cuts = [round(share * len(first)) for share in _CALLED_SHARES]
+        thresholds = [ordered[cut - 1 : cut + 1].mean() for cut in cuts]
+        bench.report(
+            f"drift, {code}",
+            variants=len(first),
+            median=np.median(abs(first - second)),
+            worst=max(abs(first - second)),
+            spearman=f"{np.corrcoef(_ranks(first), _ranks(second))[0, 1]:.7f}",
+            changed_calls=[int(sum((first < at) != (second < at))) for at in thresholds],
+        )
+
+
+def _errors(bench: Bench, sites: int, weights: str) -> None:
+    span = bench.sites(sites)
+    expected = np.array(bench.reference(span, weights))
+    bench.report(f"{weights} deltas", variants=len(expected), median_size=np.median(abs(expected)))
+    for code in _CODES:
+        errors = abs(bench.score(code, span, weights=weights).deltas - expected)
+        bench.report(f"{weights} error, {code}", median=np.median(errors), worst=max(errors))
+
+
+def _ranks(values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Ties share their mean rank."""
+    ordered = np.sort(values)
+    return (np.searchsorted(ordered, values) + np.searchsorted(ordered, values, "right")) / 2

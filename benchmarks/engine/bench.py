@@ -1,0 +1,171 @@
+"""What the cases share: models, inputs, and timed runs of the scoring workload."""
+
+import hashlib
+import json
+import random
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+from benchmarks.engine.weights import permuted, with_extreme_ranges
+from workloads import device, records
+from workloads.evo2.architecture import Architecture
+from workloads.evo2.checkpoint import Tensors
+from workloads.evo2.loading import build_model
+from workloads.evo2.seeded import SeededTensors
+from workloads.job import JOB_FILE, PROMPTS_FILE, SPANS_FILE, Checkpoint, JobSpec, Weights
+from workloads.scoring import run_scoring
+from workloads.spans import Span, Variant
+from workloads.windows import generated_sequence
+
+SEED = 1
+WINDOW = 8192
+PROMPT_LENGTHS = (6538, 7056, 6160, 7616)  # those of Arc's test
+
+_ARC_KERNELS = {"use_hcs_kernel": True, "use_hcm_kernel": True, "use_hcl_kernel": True}
+_VIEWS: dict[str, Callable[[Tensors, Architecture], Tensors]] = {
+    "seeded": lambda tensors, _: tensors,
+    "permuted": permuted,
+    "extreme": with_extreme_ranges,
+}
+
+
+class Run(NamedTuple):
+    deltas: list[float]
+    windows_per_second: float
+    tokens_per_second: float
+
+
+@dataclass
+class Bench:
+    """A `code` is a precision, or `arc-kernels`: `arc-bf16` with vtx's Triton kernels on."""
+
+    options: dict[str, Any]
+    device: str
+    sequence: str
+    cache: Path
+    _loaded: dict[tuple[str, str], Any] = field(default_factory=dict)
+    _runs: dict[object, Run] = field(default_factory=dict)
+
+    def report(self, what: str, **figures: object) -> None:
+        shown = (
+            f"{name}={value:.6g}" if isinstance(value, float) else f"{name}={value}"
+            for name, value in figures.items()
+        )
+        print(f"{what}: {' '.join(shown)}", flush=True)
+
+    def tensors(self, weights: str = "seeded") -> Tensors:
+        architecture = Architecture.from_arc(self.options)
+        return _VIEWS[weights](SeededTensors(architecture, SEED, self.device), architecture)
+
+    def model(self, code: str, weights: str = "seeded") -> Any:
+        """Only the last one stays loaded."""
+        if (code, weights) not in self._loaded:
+            self.unload()
+            options = self.options | (_ARC_KERNELS if code == "arc-kernels" else {})
+            model = build_model(options, self.tensors(weights), _precision(code), self.device)
+            self._loaded[code, weights] = model
+            device.release_memory()
+        return self._loaded[code, weights]
+
+    def unload(self) -> None:
+        self._loaded.clear()
+        device.release_memory()
+
+    def sites(self, count: int) -> Span:
+        """Three alternates at each, as in the BRCA1 table."""
+        alleles = [
+            (offset, self.sequence[offset], alt)
+            for offset in self._offsets(count)
+            for alt in "ACGT".replace(self.sequence[offset], "")
+        ]
+        return Span(self.sequence, [Variant(at, *each) for at, each in enumerate(alleles)])
+
+    def lone_variants(self, count: int) -> Span:
+        """SNVs, with a deletion and an insertion in every four."""
+        variants = []
+        for index, offset in enumerate(self._offsets(count)):
+            base, run = self.sequence[offset], self.sequence[offset : offset + 2 + index]
+            snv = (base, "C" if base == "A" else "A")
+            variants.append(
+                Variant(index, offset, *(snv, (run, base), snv, (base, run))[index % 4])
+            )
+        return Span(self.sequence, variants)
+
+    def job(self, folder: Path, code: str, span: Span, **changes: Any) -> JobSpec:
+        """Fills a job's folder."""
+        fields: dict[str, Any] = {
+            "checkpoint": Checkpoint("stand-in", self.options, Weights(seed=SEED)),
+            "precision": _precision(code),
+            "window": WINDOW,
+            "strand": "forward",
+            "workloads": ["forward", "scoring"],
+            "needs_gpu": self.device != "cpu",
+            "references_first": False,
+            "memory_lengths": [],
+            "repeat_variants": 0,
+            "exons": None,
+            "panel": None,
+        }
+        spec = JobSpec(**fields | changes)
+        prompts = [generated_sequence(length, length).decode() for length in PROMPT_LENGTHS]
+        (folder / JOB_FILE).write_text(spec.to_json())
+        (folder / SPANS_FILE).write_text(span.to_line())
+        (folder / PROMPTS_FILE).write_text(json.dumps(prompts))
+        return spec
+
+    def score(self, code: str, span: Span, window: int = WINDOW, weights: str = "seeded") -> Run:
+        """Times the workload, record writing included, after a window that compiles the kernels."""
+        key = (code, span.to_line(), window, weights)
+        if key not in self._runs:
+            model = self.model(code, weights)
+            model.score_long(generated_sequence(min(window, WINDOW)))
+            with TemporaryDirectory() as name:
+                folder = Path(name)
+                spec = self.job(folder, code, span, window=window)
+                seconds = timed(lambda: run_scoring(model, spec, folder))
+                scored = list(records.read(folder / records.RECORDS_FILE, "scores"))
+            self._runs[key] = Run(
+                _deltas(scored),
+                sum(record["windows"] for record in scored) / seconds,
+                sum(record["tokens"] for record in scored) / seconds,
+            )
+        return self._runs[key]
+
+    def reference(self, span: Span, weights: str = "seeded") -> list[float]:
+        """Deltas from Arc's code in float32. Slow, so they are kept, and a stopped run resumes."""
+        inputs = json.dumps([self.options, SEED, weights, span.to_line()])
+        folder = self.cache / hashlib.sha256(inputs.encode()).hexdigest()[:16]
+        folder.mkdir(parents=True, exist_ok=True)
+        path = folder / records.RECORDS_FILE
+        if len(_deltas(list(records.read(path, "scores")))) < len(span.variants):
+            spec = self.job(folder, "arc-fp32", span)
+            run_scoring(self.model("arc-fp32", weights), spec, folder)
+        return _deltas(list(records.read(path, "scores")))
+
+    def _offsets(self, count: int) -> list[int]:
+        margin = 20_000  # room for the longest window that is timed
+        return sorted(random.Random(SEED).sample(range(margin, len(self.sequence) - margin), count))
+
+
+def timed(work: Callable[[], object]) -> float:
+    """For work that ends by reading its result, and so waits for the GPU."""
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def _precision(code: str) -> Any:
+    return "arc-bf16" if code == "arc-kernels" else code
+
+
+def _deltas(scored: list[records.Record]) -> list[float]:
+    by_id = {
+        variant: alt - ref
+        for record in scored
+        for variant, ref, alt in zip(record["ids"], record["ref"], record["alt"], strict=True)
+    }
+    return [by_id[variant] for variant in sorted(by_id)]

@@ -1,0 +1,110 @@
+"""GPU memory, and the time from a checkpoint on disk to the first score."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+import workloads
+from benchmarks.engine.bench import WINDOW, Bench
+from workloads import device, records
+from workloads.evo2 import footprint
+from workloads.evo2.architecture import Architecture
+from workloads.gates import Gates
+from workloads.job import ASSETS_FOLDER, Checkpoint, Weights
+from workloads.memory import run_memory
+from workloads.records import RECORDS_FILE
+from workloads.scoring import run_scoring
+
+
+def memory(bench: Bench) -> None:
+    """Loading, gates and scoring within what an L4 has, then long passes under their caps."""
+    architecture = Architecture.from_arc(bench.options)
+    bench.unload()
+    for code in ("precise", "fast"):
+        with _capped(21), TemporaryDirectory() as name:
+            folder, model = Path(name), bench.model(code)
+            spec = bench.job(folder, code, bench.sites(2))
+            gates = Gates(model, spec.checkpoint, spec, folder, on_gpu=True)
+            gates.check_losses()
+            gates.check_variants()
+            with_gates = device.peak_gib()
+            device.release_memory()
+            run_scoring(model, spec, folder)
+            del model, gates
+        bench.report(
+            f"memory, {code}",
+            gates_gib=with_gates,
+            scoring_gib=device.peak_gib(),
+            estimate=footprint.scoring_gib(architecture, spec.precision, WINDOW),
+        )
+    for length, cap in ((131_072, 21), (262_144, 42)):
+        with _capped(cap):
+            _long_pass(bench, "fast", length)
+    _long_pass(bench, "precise", 65_536)
+    for length in (WINDOW, 32_768):
+        _long_pass(bench, "arc-bf16", length)
+
+
+def million(bench: Bench) -> None:
+    _long_pass(bench, "fast", 1_048_576)
+
+
+def startup(bench: Bench) -> None:
+    """A whole job in a new process, with no compiled kernels, and the file as if just fetched."""
+    bench.unload()
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        file = folder / "model.pt"
+        torch.save(dict(bench.tensors()), file)
+        with file.open("rb") as opened:
+            sha256 = hashlib.file_digest(opened, "sha256").hexdigest()
+        (folder / ASSETS_FOLDER).mkdir()
+        file.rename(folder / ASSETS_FOLDER / sha256)
+        checkpoint = Checkpoint("stand-in", bench.options, Weights(sha256=sha256))
+        bench.job(folder, "fast", bench.sites(1), checkpoint=checkpoint)
+        bench.unload()
+
+        environment = os.environ | {
+            "PYTHONPATH": str(Path(workloads.__file__).parents[1]),
+            "TRITON_CACHE_DIR": str(folder / "triton"),
+        }
+        started = time.time()
+        subprocess.run([sys.executable, "-m", "workloads"], cwd=folder, env=environment, check=True)
+        phases = list(records.read(folder / RECORDS_FILE, "phase"))
+        first = next(records.read(folder / RECORDS_FILE, "scores"))
+    seconds = {one["name"]: two["time"] - one["time"] for one, two in pairwise([*phases, first])}
+    bench.report("startup", to_first_score=first["time"] - started, **seconds)
+
+
+def _long_pass(bench: Bench, code: str, length: int) -> None:
+    with TemporaryDirectory() as name:
+        spec = bench.job(Path(name), code, bench.sites(1), memory_lengths=[length])
+        run_memory(bench.model(code), spec, Path(name))
+        (record,) = records.read(Path(name) / RECORDS_FILE, "memory")
+    bench.report(
+        f"pass of {length}, {code}",
+        **{key: record[key] for key in ("fits", "peak_gib", "seconds")},
+        estimate=footprint.long_pass_gib(
+            Architecture.from_arc(bench.options), spec.precision, length
+        ),
+    )
+
+
+@contextmanager
+def _capped(gib: int) -> Iterator[None]:
+    device.release_memory()
+    total = torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, gib * 2**30 / total))
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)

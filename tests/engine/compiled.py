@@ -1,0 +1,62 @@
+"""Compiles the kernels for a GPU that is not here, at the 7B's width. Prints their shared memory.
+
+It replaces Triton's driver, so it is a program of its own: python -m tests.engine.compiled 89
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from tests.engine.support import ONE_OF_EACH
+from workloads.evo2.architecture import Architecture, shipped
+from workloads.evo2.kernels.operations import Kernels
+from workloads.evo2.network import Network
+from workloads.evo2.weights import prepare
+
+
+class AbsentGpu:
+    def __init__(self, capability):
+        self.capability = capability
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+
+def compile_kernels(capability, lengths, names=()):
+    """The distinct kernels that windows of these lengths launch; all, or those named."""
+    triton.runtime.driver.set_active(AbsentGpu(capability))
+    compiled = {}
+
+    def compile_only(function, grid, *values, **fixed):
+        if not names or function.__name__ in names:
+            kernel = function.run(*values, grid=grid, warmup=True, **fixed)
+            compiled[kernel.hash] = kernel
+
+    # Tensors on the meta device have shapes and types, but no numbers.
+    torch.Tensor.__float__ = lambda _: 1.0
+    torch.addmm = torch.Tensor.addmm_ = lambda *_, **__: None
+    architecture = Architecture.from_arc(shipped("evo2_7b") | ONE_OF_EACH)
+    shapes = architecture.tensor_shapes()
+    tensors = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    weights = prepare(architecture, tensors, "meta", torch.float16)
+    for split in (False, True):
+        body, head = (Kernels(each, divmod(capability, 10), compile_only) for each in (split, True))
+        network = Network(weights, body, head)
+        for pair in lengths:
+            prefix, suffix = (torch.empty(each, dtype=torch.long, device="meta") for each in pair)
+            network.log_probabilities(network.run(prefix, [suffix], blocks=4)[1][0])
+    return list(compiled.values())
+
+
+if __name__ == "__main__":
+    kernels = compile_kernels(int(sys.argv[1]), [(4096, 4096), (1, 37), (9000, 16)], sys.argv[2:])
+    print(json.dumps([[kernel.name, kernel.metadata.shared] for kernel in kernels]))

@@ -1,0 +1,62 @@
+"""The Triton kernels: on a GPU, in the interpreter, and compiled for GPUs that are not here."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.engine.operations import errors
+from tests.engine.support import ODD, ONE_OF_EACH, needs_gpu
+from workloads.evo2.architecture import shipped
+
+pytest.importorskip("triton")
+
+OPERATIONS = {"short", "medium", "long", "attention", "mlp", "norm"}
+TOLERANCES = {"fast": 1e-3, "precise": 4e-6}
+SHARED_KIB = {80: 163, 89: 99, 90: 227}  # the most that one program may have
+
+
+def run_program(name, *arguments, **environment):
+    output = subprocess.check_output(
+        [sys.executable, "-m", f"tests.engine.{name}", *arguments],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | environment,
+    )
+    return json.loads(output)
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_interpreted_kernels_match_the_plain_operations(precision):
+    found = run_program("interpreted", precision, TRITON_INTERPRET="1")
+    assert found.keys() == OPERATIONS
+    assert max(found.values()) < TOLERANCES[precision], found
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", TOLERANCES)
+@pytest.mark.parametrize("options", [ODD, shipped("evo2_7b") | ONE_OF_EACH], ids=["odd", "7b"])
+@pytest.mark.parametrize("tiles", ["own", "ada"])
+def test_kernels_match_the_plain_operations(options, precision, tiles):
+    from workloads.evo2.kernels.launcher import Launcher
+    from workloads.evo2.kernels.operations import Kernels
+
+    capability = torch.cuda.get_device_capability() if tiles == "own" else (8, 9)
+    kernels = Kernels(precision == "precise", capability, Launcher())
+    found = errors(options, kernels, "cuda", lengths=(1100, 1, 37, 2048))
+    print(found)
+    # Tensor cores round towards zero, which shows in the MLP's sums of thousands of terms.
+    assert max(found.pop("mlp"), found.pop("norm")) < max(TOLERANCES[precision], 5e-5)
+    assert max(found.values()) < TOLERANCES[precision], found
+
+
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_kernels_fit_shared_memory_and_compile_once_for_all_lengths(capability):
+    # Only products use much shared memory, so Ada, which has least, stands in for the rest.
+    names = () if capability == 89 else ("attend", "medium_filter", "gated_product")
+    kernels = run_program("compiled", str(capability), *names)
+    assert max(shared for _, shared in kernels) <= SHARED_KIB[capability] * 1024, kernels
+    assert len(kernels) == {80: 4, 89: 23, 90: 5}[capability], kernels

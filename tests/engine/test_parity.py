@@ -1,0 +1,67 @@
+"""Our scores against Arc's code: stored ones, and vtx itself."""
+
+import io
+from statistics import median
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.engine.weights import with_extreme_ranges
+from tests.engine.support import DEMO, ENGINES, ODD, bases, parity_case, scores, site
+from workloads.errors import JobError
+from workloads.evo2.architecture import Architecture
+from workloads.evo2.interface import Site
+from workloads.evo2.loading import load_model
+from workloads.evo2.seeded import SeededTensors
+
+
+@pytest.mark.parametrize(("device", "precision"), ENGINES)
+@pytest.mark.parametrize("name", ["ordinary", "extreme"])
+def test_parity_models(data, name, device, precision):
+    architecture, path, expected = parity_case(data, name)
+    model = load_model(architecture, path, precision, device)
+    ref_errors, delta_errors = [], []
+    for windows, ref_score, deltas in expected:
+        ref, *alts = scores(model, [windows])
+        ref_errors.append(abs(ref - ref_score))
+        delta_errors += [abs(alt - ref - delta) for alt, delta in zip(alts, deltas, strict=True)]
+    print(f"ref {max(ref_errors):.2g}, delta {median(delta_errors):.2g} to {max(delta_errors):.2g}")
+    assert len(delta_errors) == 24
+    if precision == "fast":
+        assert median(delta_errors) < 2e-5
+        assert max(delta_errors) < 1e-4
+    else:
+        assert max(delta_errors) < 5e-7
+        assert max(ref_errors) < 2e-6
+
+
+@pytest.mark.parametrize(("device", "precision"), ENGINES)
+@pytest.mark.parametrize(("options", "extreme"), [(DEMO, False), (ODD, False), (ODD, True)])
+def test_vtx_gives_the_same_from_the_same_file(tmp_path, options, extreme, device, precision):
+    architecture = Architecture.from_arc(options)
+    tensors = SeededTensors(architecture, 7, "cpu")
+    entries = dict(with_extreme_ranges(tensors, architecture) if extreme else tensors)
+    torch.save(entries | {"blocks.1.projections._extra_state": io.BytesIO(b"x")}, tmp_path / "m.pt")
+    ours = load_model(options, tmp_path / "m.pt", precision, device)
+    arcs = load_model(options, tmp_path / "m.pt", "arc-fp32", "cpu")
+
+    sites = [site(300, 211, alternates=2), site(1, 140), site(140, 1), Site(b"", (bases(150),))]
+    tolerance = 3e-4 if precision == "fast" else 2e-6
+    assert scores(ours, sites) == pytest.approx(scores(arcs, sites), abs=tolerance)
+    for block in range(4):
+        found, expected = (model.embed(bases(200).lower(), block) for model in (ours, arcs))
+        assert np.linalg.norm(found - expected) < 10 * tolerance * np.linalg.norm(expected)
+
+
+def test_a_seed_is_the_same_model_in_arcs_bfloat16():
+    sites = [site(200, 200)]
+    ours, arcs = (scores(load_model(DEMO, 3, each, "cpu"), sites) for each in ("fast", "arc-bf16"))
+    assert ours != pytest.approx(arcs, abs=1e-6)
+    assert ours == pytest.approx(arcs, abs=1e-2)
+    assert ours != scores(load_model(DEMO, 4, "fast", "cpu"), sites)
+
+
+def test_fp8_does_not_fall_back_to_bfloat16():
+    with pytest.raises(JobError, match=r"arc-fp8 needs .* arc-bf16"):
+        load_model(DEMO, 1, "arc-fp8", "cpu")
