@@ -17,6 +17,7 @@ P = TypeVar("P", bound=BasePlatform)
 LOG_FILE = "job.log"  # the job's standard output and error
 EXIT_FILE = "exit-code"  # appears, whole, when the job has ended
 ASSETS_FOLDER = "assets"
+PREPARED_FOLDER = ".packages"  # where `Job.preparation` writes
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class Asset:
     sha256: str
     path: Path | None = None
     url: str | None = None
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Jobs of one run and platform that start at about the same time, and may go as one request."""
+
+    name: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +56,10 @@ class Job(Generic[P]):
     bundle_sha256: str
     arguments: tuple[str, ...]
     assets: tuple[Asset, ...] = ()
+    time_limit: float | None = None  # seconds of running in all, on a metered platform
+    batch: Batch | None = None
+    # Where the job will have no internet, `python *preparation` runs first, somewhere that has.
+    preparation: tuple[str, ...] = ()
 
 
 class Phase(StrEnum):
@@ -67,6 +80,7 @@ class Status:
     exit_code: int | None = None
     billed_seconds: float | None = None  # so far, where the job's own clock is all there is
     detail: str = ""  # what it waits for, or why it is gone
+    retry: bool | None = None  # if it did not end by itself: whether to try again; see `detail`
 
 
 @dataclass(frozen=True)
@@ -122,7 +136,10 @@ class Launcher(Protocol[P]):
         """What the provider says now. A failure to ask is never `GONE`."""
 
     def start(self, job: Job[P]) -> None:
-        """Send a `READY` job its files and start it detached. It never starts twice."""
+        """Send a `READY` job its files and start it detached, or queue it. Never twice.
+
+        `terminate`, from another thread, cuts it short.
+        """
 
     def fetch(self, job: Job[P], file: str, offset: int) -> bytes:
         """Up to 16 MiB of a file in the job's folder; empty past its end, or if it is not there."""

@@ -1,13 +1,19 @@
-"""Installs what the image lacks, from hash-locked lists, into the job's own folder."""
+"""Installs what the image lacks, from hash-locked lists, into the job's own folder.
+
+`python -m workloads.packages NEED...` does so ahead of a job that will have no internet.
+"""
 
 import importlib
+import os
 import shutil
 import sys
+import sysconfig
 from importlib.util import find_spec
 from pathlib import Path
 
 from workloads import children
 from workloads.errors import JobError, MachineError
+from workloads.job import JobSpec
 
 REQUIREMENTS = Path(__file__).with_name("requirements")  # one file for each importable name
 PACKAGES_FOLDER = ".packages"
@@ -23,6 +29,30 @@ _PIP_OPTIONS = (
     "--quiet",
     "--disable-pip-version-check",
 )
+
+
+def needed(spec: JobSpec) -> list[str]:
+    """By a job whose weights are supplied: modules, and `cc` for a C compiler."""
+    arc = spec.precision.startswith("arc-")
+    needs = {
+        "vortex": arc,
+        "safetensors": spec.exons and spec.exons.classifier.seed is None,
+        "cc": spec.needs_gpu and not arc,
+    }
+    return [need for need, wanted in needs.items() if wanted]
+
+
+def provide(needs: list[str], folder: Path) -> None:
+    if missing := [module for module in ("torch", "numpy") if not find_spec(module)]:
+        raise JobError(f"{sys.executable} lacks {' and '.join(missing)}. Install that in it.")
+    for need in needs:
+        if need != "cc":
+            install(need, folder)
+        elif not _can_compile():
+            raise JobError(
+                "Triton needs a C compiler and Python's headers, and this image or environment "
+                "lacks them. Use one that has gcc."
+            )
 
 
 def install(module: str, folder: Path) -> None:
@@ -56,3 +86,15 @@ def activate(module: str, folder: Path) -> None:
 
 def _target(module: str, folder: Path) -> Path:
     return folder.resolve() / PACKAGES_FOLDER / module
+
+
+def _can_compile() -> bool:
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler) and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+if __name__ == "__main__":
+    try:
+        provide(sys.argv[1:], Path.cwd())
+    except (JobError, MachineError) as error:
+        sys.exit(str(error))

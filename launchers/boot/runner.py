@@ -121,14 +121,17 @@ class Runner:
             raise RuntimeError(f"{file} arrived with the wrong SHA-256")
         part.replace(self.base / file)
 
+    def unpack(self) -> None:
+        with tarfile.open(self.base / BUNDLE_FILE) as bundle:
+            bundle.extraction_filter = getattr(tarfile, "data_filter", None)
+            self.folder.mkdir(exist_ok=True)
+            bundle.extractall(self.folder)
+
     def start(self, arguments: list[str], deadline: float) -> None:
         with self._exclusive():
             if (self.base / "started").exists():
                 return
-            with tarfile.open(self.base / BUNDLE_FILE) as bundle:
-                bundle.extraction_filter = getattr(tarfile, "data_filter", None)
-                self.folder.mkdir(exist_ok=True)
-                bundle.extractall(self.folder)
+            self.unpack()
             command = [*self._words("command"), *arguments]
             waiting, detached = os.pipe()
             if os.fork() == 0:

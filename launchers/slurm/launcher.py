@@ -1,19 +1,226 @@
-"""Jobs as the tasks of Slurm job arrays."""
+"""Jobs as the tasks of Slurm job arrays.
+
+`submit` only makes the job's folder. `start` fetches what it needs and queues it, so that is the
+step that `terminate` can cut short.
+"""
 
 import getpass
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
-from launchers.contract import Resource
-from launchers.slurm.commands import cluster
+from launchers.boot.runner import KILLED, Runner
+from launchers.contract import Finding, Launcher, Phase, Price, Resource, Status
+from launchers.errors import LaunchError, Refused, Unreachable
+from launchers.slurm import checks
+from launchers.slurm.arrays import SlurmJob, base_of
+from launchers.slurm.commands import cluster, slurm
+from launchers.slurm.dispatch import Dispatcher
+from launchers.slurm.platform import SlurmPlatform
+from launchers.slurm.queue import Queue, Task
+from launchers.slurm.spells import Spells, ending, slurm_log
+from launchers.slurm.tickets import Place, Ticket, Tickets, make_root
+
+SBATCH_SETTLES_SECONDS = 120.0  # an `sbatch` that got no answer has shown by then, or never will
+LATE_FILES_SECONDS = 60.0  # how long NFS caches what it knows of a file, by default
+# Slurm accepts these requests, and then keeps them waiting for ever.
+HOPELESS = {
+    "AssocMaxWallDurationPerJobLimit",
+    "PartitionTimeLimit",
+    "QOSMaxWallDurationPerJobLimit",
+}
 
 
 class SlurmLauncher:
+    settle_seconds = 0.0
+
+    def __init__(self, state: Path) -> None:
+        self._tickets, self._queue = Tickets(state.absolute() / "slurm"), Queue()
+        self._dispatcher = Dispatcher(self._tickets, self._queue)
+        self._noted: dict[str, tuple[int, int | None]] = {}
+        self._found_over: dict[str, float] = {}
+
     def account(self) -> str:
         return f"{getpass.getuser()} on {cluster()}"
 
+    def price(self, platform: SlurmPlatform, location: str) -> Price | None:
+        if platform.usd_per_hour is None:
+            return None
+        return Price(platform.usd_per_hour, "your config", date.today().isoformat())
+
+    def submit(self, job: SlurmJob) -> None:
+        resource = Resource(
+            provider="slurm",
+            kind="task",
+            id=job.name,
+            name=job.name,
+            location=job.location,
+            owner=job.owner,
+            run=job.run,
+            deadline=job.deadline,
+            created=time.time(),
+            usd_per_hour=job.platform.usd_per_hour,
+        )
+        with _translated(Refused):
+            checks.python(job.platform)
+            make_root(job.platform.folder)
+            base_of(job).mkdir(parents=True, exist_ok=True)
+            self._tickets.write(Ticket(resource=resource, base=base_of(job)))
+
+    def observe(self, job: SlurmJob) -> Status:
+        with _translated(Unreachable):
+            ticket = self._tickets.read(job.name, base_of(job))
+            if not ticket:
+                return Status(Phase.GONE, billed_seconds=0)
+            if not ticket.place:
+                return Status(Phase.READY, job.name, job.location, billed_seconds=0)
+            spells = self._spells(ticket)
+            task = self._queue.find(ticket.place.array, ticket.place.index)
+            status = self._status(ticket, ticket.place, task, spells)
+        task_id = task.id if task else ticket.place.id or job.name
+        return replace(status, id=task_id, location=job.location, billed_seconds=spells.seconds)
+
+    def start(self, job: SlurmJob) -> None:
+        with _translated(Refused):
+            self._dispatcher.start(job)
+
+    def fetch(self, job: SlurmJob, file: str, offset: int) -> bytes:
+        with _translated(Unreachable):
+            return Runner(base_of(job)).read(file, offset) if base_of(job).exists() else b""
+
+    def diagnose(self, job: SlurmJob) -> str:
+        with suppress(OSError):
+            return slurm_log(base_of(job))
+        return ""
+
+    def terminate(self, job: SlurmJob) -> bool:
+        return self._remove(job.name, base_of(job))
+
     def list_owned(self) -> list[Resource]:
-        return []  # nothing can be submitted yet
+        with _translated(Unreachable):
+            self._queue.stir()
+            tickets = self._tickets.all()
+            owned = {each.resource.name: each.resource for each in tickets}
+            for task in self._queue.tasks():
+                if ticket := self._ticket_of(task, tickets):
+                    owned[ticket.resource.name] = replace(ticket.resource, id=task.id)
+                elif task.alive:
+                    owned[task.id] = _without_ticket(task)
+            return list(owned.values())
+
+    def delete(self, resource: Resource) -> bool:
+        with _translated(Unreachable):
+            task = next((each for each in self._queue.tasks() if each.id == resource.id), None)
+            if not task:
+                return self._remove(resource.name, None)
+            if ticket := self._ticket_of(task, self._tickets.all()):
+                return self._remove(resource.name, ticket.base)
+            return self._cancel(task.array, task.index)
+
+    def billed(self, job_id: str, start: float, end: float) -> None:
+        return None
+
+    def check(self, platform: SlurmPlatform) -> list[Finding]:
+        return checks.check(platform)
+
+    def _spells(self, ticket: Ticket) -> Spells:
+        spells, name = Spells.read(ticket.base), ticket.resource.name
+        if self._noted.get(name, (0, None)) != (spells.count, spells.exit_code):
+            self._noted[name] = spells.count, spells.exit_code
+            self._queue.stir()
+        return spells
+
+    def _status(self, ticket: Ticket, place: Place, task: Task | None, spells: Spells) -> Status:
+        if task and task.alive:
+            return _live_status(task, spells)
+        if not (task or place.id or spells.count):
+            if _unsettled(place):
+                return Status(Phase.BOOTING, detail="finding out whether sbatch went through")
+            return Status(Phase.GONE, detail="sbatch gave no answer, and no task appeared")
+        if not ticket.base.exists():
+            return Status(Phase.GONE, detail=f"{ticket.base} has disappeared")
+        state = task.state if task else None
+        if not spells.all_shown(ticket.base / "job", state):
+            since = self._found_over.setdefault(ticket.resource.name, time.monotonic())
+            if time.monotonic() < since + LATE_FILES_SECONDS:
+                return Status(Phase.RUNNING, detail="waiting for its last files to show")
+        detail, retry = ending(ticket.base, spells, state) or ("", None)
+        code = KILLED if spells.exit_code is None else spells.exit_code
+        return Status(Phase.FINISHED, exit_code=code, detail=detail, retry=retry)
+
+    def _ticket_of(self, task: Task, known: list[Ticket]) -> Ticket | None:
+        if (link := task.array / str(task.index)).exists():
+            return self._tickets.read(link.readlink().name, link)
+        places = {(t.place.array.name, t.place.index): t for t in known if t.place}
+        return places.get((task.array.name, task.index))
+
+    def _remove(self, name: str, base: Path | None) -> bool:
+        self._dispatcher.withdraw(name)
+        with _translated(Unreachable):
+            with self._dispatcher.lock:  # an `sbatch` under way is waited for, and none follows
+                ticket = self._tickets.read(name, base)
+            if not ticket:
+                return True
+            if place := ticket.place:
+                listed = self._queue.find(place.array, place.index)
+                if not self._cancel(place.array, place.index):
+                    return False
+                if not (listed or Spells.read(ticket.base).count) and _unsettled(place):
+                    return False
+            return self._tickets.remove(ticket)
+
+    def _cancel(self, array: Path, index: int) -> bool:
+        task = self._queue.find(array, index)
+        if task and task.alive:
+            slurm("scancel", "--quiet", task.id)
+            self._queue.stir()
+            task = self._queue.find(array, index)
+        return not (task and task.alive)
 
 
-def open_launcher(state: Path) -> SlurmLauncher:
-    return SlurmLauncher()
+def _live_status(task: Task, spells: Spells) -> Status:
+    if task.state == "PENDING" and task.reason in HOPELESS:
+        detail = (
+            f"Slurm would never run it ({task.reason}). Set a shorter `time`, and use more "
+            "--machines if need be."
+        )
+        return Status(Phase.FINISHED, exit_code=KILLED, detail=detail, retry=False)
+    if task.state in ("RUNNING", "COMPLETING"):
+        return Status(Phase.RUNNING)
+    why = task.reason if task.state == "PENDING" else task.state
+    words = ["requeued"] * bool(spells.count) + [f"Slurm says {why}"] * (why != "None")
+    return Status(Phase.QUEUED, detail="; ".join(words))
+
+
+def _unsettled(place: Place) -> bool:
+    return not place.id and time.time() < place.asked + SBATCH_SETTLES_SECONDS
+
+
+def _without_ticket(task: Task) -> Resource:
+    return Resource(
+        provider="slurm",
+        kind="task",
+        id=task.id,
+        name=task.id,
+        location=None,
+        owner=task.owner,
+        run=task.run,
+        deadline=task.deadline,
+        created=None,
+        usd_per_hour=None,
+    )
+
+
+@contextmanager
+def _translated(kind: type[LaunchError]) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise kind(f"The shared folder could not be used: {error}") from error
+
+
+def open_launcher(state: Path) -> Launcher[SlurmPlatform]:
+    return SlurmLauncher(state)

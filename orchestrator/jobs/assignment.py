@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
 
-from launchers.contract import Asset, Job, Price
+from launchers.contract import Asset, Batch, Job, Price
 from launchers.platforms import CloudPlatform
 from launchers.registry import Platform
 from orchestrator import home
 from orchestrator.config.study import Study
 from orchestrator.jobs import bundle
 from orchestrator.jobs.progress import Copy, Progress
-from orchestrator.lifecycle.budget import Request
+from orchestrator.lifecycle.budget import Request, time_limit
 from orchestrator.planning.estimates import Estimator
 from orchestrator.runs.folder import Run
 from orchestrator.runs.history import Attempt, History, Unit
 from orchestrator.runs.reminders import job_name
 from orchestrator.variants.prepared import Shard
-from workloads.job import Precision, Workload
+from workloads.job import JobSpec, Precision, Workload
 
 DIAGNOSIS_FILE = "provider.log"
 
@@ -39,7 +39,10 @@ class Assignment:
     estimator: Estimator
 
     def __post_init__(self) -> None:
-        self.platform: Platform = self.study.platform(self.unit.platform)
+        self.platform: Platform = self.study.platform(self.unit.platform).with_image(
+            self.study.image
+        )
+        self.batch: Batch | None = None  # for the first job only: a retry goes alone
         self.precision = cast(Precision, self.unit.precision)
         ids = range(self.shard.first_id, self.shard.first_id + self.shard.variants)
         self.progress = Progress(ids, workloads_of(self.study, self.unit.shard))
@@ -92,14 +95,16 @@ class Assignment:
             bundle_sha256=attempt.bundle_sha256,
             arguments=bundle.ARGUMENTS,
             assets=self._assets,
+            time_limit=time_limit(attempt, self.platform),
+            batch=self.batch,
+            preparation=self._preparation if self.platform.metered else (),
         )
 
     def pack(self, attempt: Attempt) -> str:
         job, inputs = self.job(attempt), self.run.inputs
         job.home.mkdir(mode=0o700, exist_ok=True)
-        wanted = self.progress.remaining
-        spec = bundle.job_spec(self.study, inputs, self.precision, wanted, self.rented)
-        return bundle.pack(job.bundle, spec, inputs, self.shard.file, self.progress.scored_ids())
+        scored = self.progress.scored_ids()
+        return bundle.pack(job.bundle, self._spec(), inputs, self.shard.file, scored)
 
     def discard(self, attempt: Attempt) -> None:
         """Destroys the machine's keys, and with them the reminder that it may be billing."""
@@ -110,6 +115,15 @@ class Assignment:
             if diagnosis:
                 self.run.pulled(attempt).mkdir(parents=True, exist_ok=True)
                 (self.run.pulled(attempt) / DIAGNOSIS_FILE).write_text(diagnosis, encoding="utf-8")
+
+    def _spec(self) -> JobSpec:
+        pays_for_gpus = self.rented or (self.platform.metered and self.platform.gpus > 0)
+        wanted = self.progress.remaining
+        return bundle.job_spec(self.study, self.run.inputs, self.precision, wanted, pays_for_gpus)
+
+    @cached_property
+    def _preparation(self) -> tuple[str, ...]:
+        return bundle.preparation(self._spec())
 
     @cached_property
     def _assets(self) -> tuple[Asset, ...]:

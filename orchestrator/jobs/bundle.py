@@ -13,7 +13,7 @@ from orchestrator.config import panel
 from orchestrator.config.models import LocalFile, Model, Seeded, Weights
 from orchestrator.config.study import ExonStudy, Study
 from orchestrator.files import sha256
-from workloads import job
+from workloads import job, packages
 from workloads.weights import url
 
 ARGUMENTS = ("-m", "workloads")
@@ -52,6 +52,10 @@ def job_spec(
         exons=_exons(exons) if exons else None,
         panel=panel.expected(inputs) if study.panel else None,
     )
+
+
+def preparation(spec: job.JobSpec) -> tuple[str, ...]:
+    return "-m", "workloads.packages", *packages.needed(spec)
 
 
 def weights_needed(study: Study, wanted: list[job.Workload]) -> list[Weights]:

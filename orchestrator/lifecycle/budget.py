@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from launchers.platforms import BasePlatform
+from orchestrator.config.study import Study
 from orchestrator.runs.history import TEARDOWN_SECONDS, Attempt, History
 
 
@@ -22,14 +24,33 @@ class Request(NamedTuple):
         return self.usd_per_hour * (seconds + TEARDOWN_SECONDS) / 3600
 
 
-def reserved(attempt: Attempt, now: float) -> float:
+def lifetime(seconds: float, platform: BasePlatform) -> float:
+    """Until the deadline of a job that is granted `seconds`. A free wait is on top of those."""
+    if not platform.metered:
+        return seconds
+    return 60 * (max(1, seconds // 60) + platform.queue_minutes)
+
+
+def time_limit(attempt: Attempt, platform: BasePlatform) -> float | None:
+    """The whole minutes of running that `lifetime` allowed for, in seconds."""
+    if not platform.metered:
+        return None
+    return 60 * max(1, round((attempt.deadline - attempt.requested) / 60 - platform.queue_minutes))
+
+
+def reserved(attempt: Attempt, platform: BasePlatform, now: float) -> float:
     """What an attempt has cost, or the most that it can if it may still be billing."""
+    if not attempt.gone and (limit := time_limit(attempt, platform)):
+        return attempt.usd(limit + TEARDOWN_SECONDS) or 0
     end = now if attempt.gone else max(now, attempt.deadline + TEARDOWN_SECONDS)
     return attempt.cost(end) or 0
 
 
-def unreserved(history: History, now: float) -> float:
-    return history.max_cost - sum(reserved(attempt, now) for attempt in history.attempts.values())
+def unreserved(history: History, study: Study, now: float) -> float:
+    platforms = {name: study.platform(name) for name, _ in history.groups()}
+    return history.max_cost - sum(
+        reserved(each, platforms[each.unit.platform], now) for each in history.attempts.values()
+    )
 
 
 def comfort(requests: Sequence[Request], dollars: float) -> float:

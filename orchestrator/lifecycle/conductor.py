@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType
 
+from launchers.contract import Batch
 from launchers.errors import LaunchError
 from orchestrator import home
 from orchestrator.accounts import Accounts
@@ -58,7 +59,21 @@ def hire(
         if task.progress.remaining and not worker.attempt and not crew.stop.is_set():
             crew.unfunded[unit] = task.request(price_of(task.platform, accounts))
         workers.append(worker)
+    _batch([worker for worker in workers if _yet_to_start(worker)])
     return workers
+
+
+def _yet_to_start(worker: Worker) -> bool:
+    if attempt := worker.attempt:
+        return not (attempt.started or attempt.outcome)
+    return bool(worker.task.progress.remaining)
+
+
+def _batch(workers: Sequence[Worker]) -> None:
+    """The shards of one platform and precision belong together."""
+    names = [f"{each.task.unit.platform} {each.task.unit.precision}" for each in workers]
+    for worker, name in zip(workers, names, strict=True):
+        worker.task.batch = Batch(name, names.count(name))
 
 
 def conduct(workers: Sequence[Worker], watcher: Watcher) -> None:
@@ -67,11 +82,10 @@ def conduct(workers: Sequence[Worker], watcher: Watcher) -> None:
     with _counting_signals() as signals:
         for thread in threads:
             thread.start()
-        stopping = False
+        cut_short: set[Worker] = set()
         while any(thread.is_alive() for thread in threads) and len(signals) < SIGNALS_TO_ABANDON:
-            if signals and not stopping:
-                stopping = True
-                _stop(workers)
+            if signals:
+                _stop(workers, cut_short)
             with suppress(Exception):  # a broken display must not strand a machine
                 watcher(workers, len(signals))
             time.sleep(TICK_SECONDS)
@@ -86,10 +100,12 @@ def _work(worker: Worker) -> None:
         (time.sleep if stopped else stop.wait)(seconds)
 
 
-def _stop(workers: Sequence[Worker]) -> None:
+def _stop(workers: Sequence[Worker], cut_short: set[Worker]) -> None:
+    """At each tick, as an upload can begin just after the signal."""
     for worker in workers:
         worker.crew.stop.set()
-        if worker.activity == "uploading":
+        if worker.activity == "uploading" and worker not in cut_short:
+            cut_short.add(worker)
             threading.Thread(target=_cut_upload_short, args=[worker], daemon=True).start()
 
 

@@ -53,7 +53,7 @@ def _launch(worker: Worker, location: str) -> float | None:
     request = task.request(price)
     with journal.lock:
         worker.crew.unfunded.pop(task.unit, None)
-        dollars = budget.unreserved(journal.history, time.time())
+        dollars = budget.unreserved(journal.history, task.study, time.time())
         seconds = budget.grant(request, worker.crew.unfunded.values(), dollars)
         if seconds is None:
             return _await_money(worker, request, dollars)
@@ -66,7 +66,7 @@ def _launch(worker: Worker, location: str) -> float | None:
             account=worker.account,
             location=location,
             price=price and asdict(price),
-            deadline=int(time.time() + seconds),
+            deadline=int(time.time() + budget.lifetime(seconds, task.platform)),
         )
     attempt = journal.history.attempts[name]
     if on_disk and _pack(worker, attempt):

@@ -22,7 +22,8 @@ def watch(worker: Worker, attempt: Attempt) -> float:
     ending = _reason_to_end(worker, attempt)
     try:
         status = _observe(worker, attempt)
-        if status.phase in (Phase.RUNNING, Phase.FINISHED):
+        requeued = status.phase is Phase.QUEUED and status.billed_seconds
+        if status.phase in (Phase.RUNNING, Phase.FINISHED) or requeued:
             ending = _follow(worker, attempt, status, last_look=bool(ending)) or ending
         elif not ending:
             ending = _bring_up(worker, attempt, status)
@@ -73,10 +74,13 @@ def _too_slow_to_start(worker: Worker, attempt: Attempt) -> Ending | None:
 
 def _observe(worker: Worker, attempt: Attempt) -> Status:
     status = worker.launcher.observe(worker.task.job(attempt))
-    worker.note, worker.metered_seconds = status.detail, status.billed_seconds
+    worker.note = status.detail
+    worker.meter(attempt, status.billed_seconds)
     if status.phase is Phase.GONE:
         return status
     _record_sighting(worker, attempt, status)
+    if status.phase is not Phase.FINISHED:
+        worker.seen_unfinished = attempt.job
     if status.phase is Phase.QUEUED:
         worker.queued_until = time.time()
     else:
@@ -117,7 +121,8 @@ def _bring_up(worker: Worker, attempt: Attempt, status: Status) -> Ending | None
 
 def _too_dear(worker: Worker, attempt: Attempt) -> bool:
     with worker.journal.lock:
-        return attempt.dearer and budget.unreserved(worker.journal.history, time.time()) < -1e-6
+        history, study = worker.journal.history, worker.task.study
+        return attempt.dearer and budget.unreserved(history, study, time.time()) < -1e-6
 
 
 def _follow(worker: Worker, attempt: Attempt, status: Status, *, last_look: bool) -> Ending | None:
@@ -125,9 +130,12 @@ def _follow(worker: Worker, attempt: Attempt, status: Status, *, last_look: bool
         worker.journal.record("started", job=attempt.job)
     finished, copy = status.phase is Phase.FINISHED, worker.task.copy(attempt)
     _pull(worker, attempt, to_the_end=finished or last_look)
-    worker.activity = copy.phase or "starting"
+    worker.activity = status.phase if status.phase is Phase.QUEUED else copy.phase or "starting"
     if not finished:
         return None
+    if status.retry is not None:  # whatever the job made of being stopped
+        asked_again = worker.seen_unfinished != attempt.job  # it ended before this `resume`
+        return Outcome.LOST if status.retry or asked_again else Outcome.FAILED, status.detail
     if copy.failure:
         return Outcome.LOST if copy.failure["retry"] else Outcome.FAILED, copy.failure["message"]
     return Outcome.LOST, status.detail or f"the job ended early, with code {status.exit_code}"

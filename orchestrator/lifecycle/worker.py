@@ -7,7 +7,7 @@ from typing import Any
 
 from launchers.contract import Launcher, Status
 from orchestrator.jobs.assignment import Assignment
-from orchestrator.lifecycle.budget import Request
+from orchestrator.lifecycle.budget import Request, time_limit
 from orchestrator.runs.history import Attempt, Outcome, Unit, Work
 from orchestrator.runs.journal import Journal
 
@@ -31,7 +31,7 @@ class Worker:
         self.past = self.journal.history.units[task.unit]
         self.activity, self.note = "starting", ""  # for the display
         self.queued_until: float | None = None
-        self.metered_seconds: float | None = None
+        self.seen_unfinished: str | None = None  # the last job that this process saw so
         self.delete_tries = 0
         self.undeletable: dict[str, str] = {}  # job: why its deletion was given up
         self._born = time.time()
@@ -54,6 +54,20 @@ class Worker:
         answered = attempt.submitted or min(self._born, attempt.requested + SUBMIT_SECONDS)
         return attempt.seen or time.time() >= answered + self.launcher.settle_seconds
 
+    def meter(self, attempt: Attempt, seconds: float | None) -> None:
+        """Goes on record once a minute, for `status`. Time once billed is never forgotten."""
+        known = attempt.metered_seconds
+        if seconds is not None and (known is None or seconds > known):
+            if known is None or seconds // 60 > known // 60:
+                self.journal.record("metered", job=attempt.job, seconds=seconds)
+            attempt.metered_seconds = seconds
+
+    def stops_at(self, attempt: Attempt) -> float:
+        """When the job will be stopped, if it runs from now on."""
+        if limit := time_limit(attempt, self.task.platform):
+            return min(attempt.deadline, time.time() + limit - (attempt.metered_seconds or 0))
+        return attempt.deadline
+
     def leave_queue(self, attempt: Attempt) -> None:
         if self.queued_until:
             self.journal.record("queued", job=attempt.job, until=self.queued_until)
@@ -69,9 +83,9 @@ class Worker:
             outcome=outcome,
             reason=reason,
             work=asdict(self.task.copy(attempt).work if attempt.started else Work()),
-            metered_seconds=self.metered_seconds,
+            metered_seconds=attempt.metered_seconds or (0 if self.task.platform.metered else None),
         )
-        self.metered_seconds = None
+        self.task.batch = None
         if attempt.rejected:
             self.task.discard(attempt)
 

@@ -25,6 +25,7 @@ UPLOAD_BYTES_PER_SECOND = 5e6
 LOAD_SECONDS = 45  # for each process: imports, hashing, loading and compiling
 GATE_WINDOWS = 40  # the gates cost about as much as scoring this many windows
 MEASURED_AFTER_SECONDS = 10  # a shorter spell of scoring is mostly warm-up
+SHORTEST_TIME_LIMIT = 30 * 60  # a cluster's file system can be slow to load PyTorch
 UNPAID_SECONDS = 7 * 24 * 3600
 
 
@@ -46,7 +47,7 @@ class Estimator:
     ) -> float:
         """Computing alone, for `share` of the shard's scoring and all of the other workloads."""
         study, scoring = self.study, self.scoring_tokens(shard, precision)
-        gpu_gib = hardware.of(platform).gpu_memory_gib
+        gpu_gib, gpus = hardware.of(platform).gpu_memory_gib, max(1, platform.gpus)
         probed = [
             n
             for n in study.memory_lengths
@@ -54,12 +55,12 @@ class Estimator:
         ]
         tokens = {
             "forward": GATE_WINDOWS * study.window,
-            "scoring": share * scoring / platform.gpus,
+            "scoring": share * scoring / gpus,
             "exons": self.exon_bases,
             "memory": sum(length * self._slowdown(length, precision) for length in probed),
             "repeat": min(study.repeat_variants, shard.variants) * scoring / shard.variants,
         }
-        speed = _speed(measured, platform.gpus) or self.speed(platform, precision)[0]
+        speed = _speed(measured, gpus) or self.speed(platform, precision)[0]
         return sum(tokens[workload] for workload in workloads) / speed
 
     def setup_seconds(self, platform: Platform) -> float:
@@ -68,7 +69,7 @@ class Estimator:
         size = 2 * self.architecture.parameters
         checkpoints = weights_needed(self.study, self.study.workloads)[:2]
         for weights in dict.fromkeys(checkpoints):
-            if isinstance(weights, HubFile):
+            if isinstance(weights, HubFile) and not platform.metered:  # which fetches beforehand
                 seconds += size / DOWNLOAD_BYTES_PER_SECOND
             elif isinstance(weights, LocalFile) and isinstance(platform, CloudPlatform):
                 seconds += size / UPLOAD_BYTES_PER_SECOND
@@ -77,13 +78,17 @@ class Estimator:
 
     def request(self, platform: Platform, work_seconds: float, price: Price | None) -> Request:
         """About twice the estimate, plus the queue, the boot and the hold."""
-        setup, queue = self.setup_seconds(platform), 60 * platform.queue_minutes
+        setup = self.setup_seconds(platform)
+        queue = 0 if platform.metered else 60 * platform.queue_minutes
         least = queue + 1.2 * (setup + work_seconds) + 60
         wanted = least + 0.8 * (setup + work_seconds) + 60 * self.study.hold_minutes
         if isinstance(platform, CloudPlatform):
             wanted += max(0, 60 * platform.startup_minutes - 2 * BOOT_SECONDS[platform.provider])
         if isinstance(platform, LocalPlatform):
             wanted = 10 * wanted + UNPAID_SECONDS  # a slow laptop costs nothing to wait for
+        if platform.metered:
+            wanted = platform.longest_seconds or max(wanted, SHORTEST_TIME_LIMIT)
+            least = min(least, wanted)
         return Request(price.usd_per_hour if price else 0, least, wanted)
 
     def scoring_tokens(self, shard: Shard, precision: Precision) -> float:

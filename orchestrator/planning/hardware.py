@@ -27,7 +27,7 @@ class Hardware:
         if self.cpu_only:
             flops_per_token = 2 * architecture.parameters
             return min(2e4, CPU_FLOPS_PER_CORE * (os.cpu_count() or 1) / flops_per_token)
-        words = re.split(r"\W+", self.gpu or "")
+        words = re.split(r"[\W_]+", (self.gpu or "").upper())
         return on_h100 * next(
             (SHARE_OF_H100[w] for w in words if w in SHARE_OF_H100), UNLISTED_SHARE
         )
@@ -36,7 +36,8 @@ class Hardware:
 def of(platform: Platform) -> Hardware:
     if isinstance(platform, LocalPlatform) and not platform.gpu:
         return _this_machine()
-    return Hardware(platform.gpu, platform.gpu_memory_gib)
+    named = platform.gpu or getattr(platform, "gpu_type", None)
+    return Hardware(named, platform.gpu_memory_gib, cpu_only=not platform.gpus)
 
 
 def main_memory_gib() -> float:

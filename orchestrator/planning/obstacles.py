@@ -32,7 +32,8 @@ def check_choice(study: Study, names: Sequence[str]) -> None:
 
 
 def obstacle_to(estimator: Estimator, name: str, precision: Precision) -> str | None:
-    study, platform = estimator.study, estimator.study.platform(name)
+    study = estimator.study
+    platform = study.platform(name).with_image(study.image)
     machine, needed = hardware.of(platform), estimator.memory_gib(precision)
     job = f"{study.model.name} in {precision} at a window of {study.window:,}"
     known = shipped.platform_name(name)

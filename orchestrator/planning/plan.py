@@ -111,7 +111,8 @@ def make_plan(
         )
     quotes.sort(key=lambda q: (bool(q.obstacle), q.expected_usd is None, q.expected_usd))
     needed = sum(request.cost(request.least) for request in everyone) if together else 0
-    return Plan(study, prepared, quotes, needed, _warnings(quotes) if together else [])
+    warnings = [*_warnings(quotes), *_short_of_time(study, quotes)] if together else []
+    return Plan(study, prepared, quotes, needed, warnings)
 
 
 def price_of(platform: Platform, accounts: Accounts) -> Price | None:
@@ -139,7 +140,7 @@ def _quote(
         platform=name,
         precision=precision,
         provider=platform.provider,
-        gpu=hardware.of(platform).gpu,
+        gpu=hardware.of(platform).gpu if platform.gpus else "CPU",
         locations=platform.locations,
         machines=len(work),
         price=price,
@@ -153,6 +154,17 @@ def _quote(
         most_usd=usd(sum(deadlines) + TEARDOWN_SECONDS * len(work)),
         deadline_kept=DEADLINE_KEEPER[platform.provider],
     )
+
+
+def _short_of_time(study: Study, quotes: list[Quote]) -> list[str]:
+    return [
+        f"{quote.platform}: a shard needs about {quote.expected_seconds / 60:.0f} minutes, and "
+        f"`time` allows {limit / 60:.0f} for each of {study.max_attempts} attempts. Raise it, or "
+        "use more --machines."
+        for quote in quotes
+        if (limit := study.platform(quote.platform).longest_seconds)
+        and quote.expected_seconds > limit
+    ]
 
 
 def _warnings(quotes: list[Quote]) -> list[str]:

@@ -101,13 +101,15 @@ def _write_exons(exons: list[Record], inputs: Path, folder: Path) -> Receipt:
 
 
 def _provenance(study: Study, history: History, name: str, pulled: Pulled) -> Receipt:
-    platform, usage = study.platform(name), pulled.kinds["usage"]
+    platform, usage = study.platform(name).with_image(study.image), pulled.kinds["usage"]
+    environment = getattr(platform, "python", None)
     seen = [attempt for attempt in pulled.attempts if attempt.seen]
     return {
         "run": history.run_id,
         "provider": platform.provider,
         "locations": sorted({attempt.location for attempt in seen}),
         "image": getattr(platform, "image", None),
+        "python_environment": environment and str(environment),
         "host": _fields(pulled.kinds["host"][-1]) if pulled.kinds["host"] else None,
         "model": study.model.name,
         "random_weights": hasattr(study.model.weights, "seed"),

@@ -1,0 +1,127 @@
+"""A job array: what its tasks find in the shared folder, and what Slurm is asked for."""
+
+import math
+import secrets
+import shlex
+import time
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib.resources import files
+from pathlib import Path
+
+from launchers.contract import ASSETS_FOLDER, PREPARED_FOLDER, Asset, Job
+from launchers.slurm import runtime, supplies
+from launchers.slurm.commands import slurm
+from launchers.slurm.platform import SlurmPlatform
+from launchers.slurm.spells import SLURM_LOG, SPELLS_FILE
+from launchers.slurm.tickets import root_of
+
+SlurmJob = Job[SlurmPlatform]
+
+STRAGGLER_SECONDS = 30.0  # after this long with no new member, an array goes without the rest
+
+
+@dataclass
+class Array:
+    first: SlurmJob
+    jobs: dict[str, SlurmJob] = field(default_factory=dict)
+    joined: float = 0
+    sent: Future[None] = field(default_factory=Future)
+
+    def __post_init__(self) -> None:
+        job = self.first
+        name = f"study.{job.owner}.{job.run}.{int(job.deadline)}.{secrets.token_hex(4)}"
+        self.folder = root_of(job.platform.folder) / "arrays" / name
+
+    @property
+    def complete(self) -> bool:
+        expected = self.first.batch.size if self.first.batch else 1
+        return len(self.jobs) >= expected or time.monotonic() > self.joined + STRAGGLER_SECONDS
+
+
+def base_of(job: SlurmJob) -> Path:
+    return root_of(job.platform.folder) / "jobs" / job.name
+
+
+def furnish(array: Array, store: supplies.Supplies, go_on: supplies.Checkpoint) -> None:
+    """The quick steps come first, so that an unfit environment costs no download of weights."""
+    platform, jobs = array.first.platform, array.jobs.values()
+    (array.folder / PREPARED_FOLDER).mkdir()
+    if not platform.python:
+        store.image(platform, array.folder, go_on)
+    for job in jobs:
+        _link(base_of(job) / "job" / PREPARED_FOLDER, array.folder / PREPARED_FOLDER)
+    for arguments, job in {job.preparation: job for job in jobs if job.preparation}.items():
+        folder = base_of(job) / "job"
+        words = [*runtime.python(platform, folder, gpus=False), *arguments]
+        supplies.run(words, folder, runtime.login_environment(platform), go_on)
+    for asset in dict.fromkeys(asset for job in jobs for asset in job.assets):
+        store.asset(asset, _stored(asset, platform), array.folder, go_on)
+
+
+def lay_out(job: SlurmJob, array: Array, index: int) -> None:
+    """The files that `task.sh` reads. Those it writes are made too, so that none shows late."""
+    base, platform = base_of(job), job.platform
+    (base / "job" / ASSETS_FOLDER).mkdir(exist_ok=True)
+    for asset in job.assets:
+        _link(base / "job" / ASSETS_FOLDER / asset.sha256, _stored(asset, platform))
+    words = [*runtime.python(platform, base / "job", gpus=platform.gpus > 0), *job.arguments]
+    command = f"{runtime.exports(platform)}exec {shlex.join(words)}\n"
+    (base / "command").write_text(command, encoding="utf-8")
+    (base / "limits").write_text(f"{math.ceil(_time_limit(job))} {math.ceil(job.deadline)}\n")
+    for file in (SPELLS_FILE, SLURM_LOG):
+        (base / file).touch()
+    _link(array.folder / str(index), base)
+
+
+def submit(array: Array, jobs: list[SlurmJob]) -> str:
+    """Returns Slurm's id for the array."""
+    minutes = max(1, math.ceil(max(map(_time_limit, jobs)) / 60))
+    # Slurm drops a task once its whole time limit no longer fits before this.
+    seconds = math.ceil(max(job.deadline for job in jobs) - time.time()) + 60 * minutes
+    answer = sbatch(
+        array.first.platform,
+        f"--job-name={array.folder.name}",
+        f"--array=0-{len(jobs) - 1}",
+        f"--time={minutes}",
+        f"--deadline=now+{max(seconds, 60 * minutes + 1)}seconds",
+        f"--chdir={array.folder}",
+        f"--output={array.folder}/%a/{SLURM_LOG}",
+    )
+    return answer.strip().rpartition("\n")[2].partition(";")[0]
+
+
+def sbatch(platform: SlurmPlatform, *options: str) -> str:
+    gres = ":".join(filter(None, ["gpu", platform.gpu_type, str(platform.gpus)]))
+    wanted = {
+        "partition": platform.partition,
+        "account": platform.account,
+        "qos": platform.qos,
+        "constraint": platform.constraint,
+        "gres": platform.gpus and gres,
+        "cpus-per-task": runtime.cpus(platform),
+        "mem": (platform.memory or f"{32 * platform.gpus or 4}G").removesuffix("B"),
+    }
+    return slurm(
+        *("sbatch", "--parsable", "--nodes=1", "--ntasks=1", "--requeue"),
+        *("--export=ALL", "--open-mode=append"),
+        *(f"--{name}={value}" for name, value in wanted.items() if value),
+        *options,
+        script=files("launchers.slurm").joinpath("task.sh").read_text(encoding="utf-8"),
+        environment=runtime.task_environment(platform),
+    )
+
+
+def _stored(asset: Asset, platform: SlurmPlatform) -> Path:
+    return root_of(platform.folder) / "weights" / asset.sha256
+
+
+def _time_limit(job: SlurmJob) -> float:
+    return job.time_limit or job.platform.longest_seconds or job.deadline - time.time()
+
+
+def _link(link: Path, target: Path) -> None:
+    with suppress(FileNotFoundError):  # the job has been withdrawn
+        link.unlink(missing_ok=True)
+        link.symlink_to(target)

@@ -1,0 +1,103 @@
+"""One `squeue` listing, shared by every job that waits on it."""
+
+import os
+import re
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from launchers.errors import LaunchError, Unreachable
+from launchers.slurm.commands import slurm
+
+# The controller serves a whole cluster, so it is asked less often the longer nothing happens.
+SHORTEST_GAP, LONGEST_GAP = 1.0, 30.0
+# Any state that is not known to be final counts as alive.
+FINAL = {
+    "BOOT_FAIL",
+    "CANCELLED",
+    "COMPLETED",
+    "DEADLINE",
+    "FAILED",
+    "NODE_FAIL",
+    "OUT_OF_MEMORY",
+    "PREEMPTED",
+    "TIMEOUT",
+}
+# An array's name, which is also its folder's, says whose it is.
+ARRAY_NAME = r"study\.(?P<owner>[a-z0-9-]+)\.(?P<run>[a-z0-9-]+)\.(?P<deadline>\d+)\.[0-9a-f]{8}"
+FORMAT = "%j|%F|%K|%T|%r|%Z"
+ROW = re.compile(
+    rf"^(?P<name>{ARRAY_NAME})\|(?P<id>\d+)\|(?P<index>\d+)\|(?P<state>\w+)\|(?P<reason>.*?)"
+    r"\|(?P<folder>/.*/(?P=name))$",
+    re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class Task:
+    array: Path
+    index: int
+    id: str
+    state: str
+    reason: str
+    owner: str
+    run: str
+    deadline: float
+
+    @property
+    def alive(self) -> bool:
+        return self.state not in FINAL
+
+
+class Queue:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._answer: dict[tuple[str, int], Task] | LaunchError = {}
+        self._began = self._ended = float("-inf")
+        self._stirred = time.monotonic()
+
+    def stir(self) -> None:
+        """Something has changed, so no listing that began before now will do."""
+        self._stirred = time.monotonic()
+
+    def find(self, array: Path, index: int) -> Task | None:
+        return self._listing().get((array.name, index))
+
+    def tasks(self) -> list[Task]:
+        """This tool's, with those that Slurm remembers for a few minutes after their end."""
+        return list(self._listing().values())
+
+    def _listing(self) -> dict[tuple[str, int], Task]:
+        stirred = self._stirred
+        with self._lock:
+            now = time.monotonic()
+            gap = min(max(SHORTEST_GAP, (now - self._stirred) / 4), LONGEST_GAP)
+            if self._began < stirred or now > self._ended + gap:
+                time.sleep(max(0, self._ended + SHORTEST_GAP / 2 - now))
+                self._began = time.monotonic()
+                try:
+                    self._answer = _ask()
+                except LaunchError as error:
+                    self._answer = error
+                self._ended = time.monotonic()
+            if isinstance(self._answer, LaunchError):
+                raise Unreachable(str(self._answer))
+            return self._answer
+
+
+def _ask() -> dict[tuple[str, int], Task]:
+    options = "--all", "--array", "--noheader", "--states=all", f"--format={FORMAT}"
+    return {
+        (row["name"], int(row["index"])): Task(
+            array=Path(row["folder"]),
+            index=int(row["index"]),
+            id=f"{row['id']}_{row['index']}",
+            state=row["state"],
+            reason=row["reason"],
+            owner=row["owner"],
+            run=row["run"],
+            deadline=int(row["deadline"]),
+        )
+        for row in ROW.finditer(slurm("squeue", f"--user={os.getuid()}", *options))
+    }

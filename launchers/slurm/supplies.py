@@ -1,0 +1,135 @@
+"""Getting onto the shared folder, from the login node, all that a task could not fetch itself."""
+
+import hashlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from launchers.boot.runner import BLOCK
+from launchers.contract import Asset
+from launchers.errors import Refused
+from launchers.slurm import runtime
+from launchers.slurm.platform import SlurmPlatform
+
+DOWNLOAD_TRIES, RETRY_SECONDS = 5, 2.0
+
+Checkpoint = Callable[[], None]  # raises once nobody wants the result
+
+
+class Supplies:
+    """A file leaves `scratch` only when it is whole, so two runs may fetch the same one at once."""
+
+    def __init__(self) -> None:
+        self._locks: dict[Path, threading.Lock] = defaultdict(threading.Lock)
+        self._checked: set[Path] = set()
+
+    def asset(self, asset: Asset, path: Path, scratch: Path, go_on: Checkpoint) -> None:
+        with self._locks[path]:
+            if path not in self._checked and not _intact(path, go_on):
+                source = _blocks(asset.path) if asset.path else _download(str(asset.url))
+                with _draft(path, scratch) as draft, draft.open("wb") as file:
+                    if _sha256(source, go_on, file.write) != asset.sha256:
+                        raise Refused(
+                            f"{asset.path or asset.url} does not have the SHA-256 {asset.sha256}. "
+                            "Check the hash in the config."
+                        )
+            self._checked.add(path)
+
+    def image(self, platform: SlurmPlatform, scratch: Path, go_on: Checkpoint) -> None:
+        path = runtime.image_file(platform)
+        # Apptainer refuses a tag beside a digest.
+        address = re.sub(r":[^:/@]+@", "@", str(platform.image))
+        with self._locks[path]:
+            if not path.exists():
+                with _draft(path, scratch) as draft:
+                    pull = "pull", "--disable-cache", str(draft), f"docker://{address}"
+                    run([runtime.apptainer(), *pull], scratch, os.environ, go_on)
+
+
+def run(words: list[str], folder: Path, environment: Mapping[str, str], go_on: Checkpoint) -> None:
+    with (
+        tempfile.TemporaryFile() as output,
+        subprocess.Popen(
+            words,
+            cwd=folder,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            while process.poll() is None:
+                go_on()
+                time.sleep(0.05)
+        finally:
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGKILL)
+        if process.returncode:
+            output.seek(0)
+            said = " ".join(output.read().decode(errors="replace").strip().splitlines()[-3:])
+            raise Refused(f"{Path(words[0]).name} failed on the login node: {said}")
+
+
+@contextmanager
+def _draft(path: Path, scratch: Path) -> Iterator[Path]:
+    yield scratch / "draft"
+    path.parent.mkdir(exist_ok=True)
+    (scratch / "draft").replace(path)
+
+
+def _intact(path: Path, go_on: Checkpoint) -> bool:
+    return path.exists() and _sha256(_blocks(path), go_on) == path.name
+
+
+def _sha256(
+    blocks: Iterable[bytes], go_on: Checkpoint, keep: Callable[[bytes], object] = len
+) -> str:
+    digest = hashlib.sha256()
+    for block in blocks:
+        go_on()
+        digest.update(block)
+        keep(block)
+    return digest.hexdigest()
+
+
+def _blocks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        while block := file.read(BLOCK):
+            yield block
+
+
+def _download(url: str) -> Iterator[bytes]:
+    """After a broken connection it carries on from where it was."""
+    done = failures = 0
+    while True:
+        headers = {"Accept-Encoding": "identity", "Range": f"bytes={done}-"}
+        try:
+            with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as r:
+                at = done if r.raise_for_status().status_code == httpx.codes.PARTIAL_CONTENT else 0
+                for block in r.iter_raw():
+                    at += len(block)
+                    if at > done:
+                        yield block[done - at :]
+                        done, failures = at, 0
+            return
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            failures += 1
+            status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else 0
+            if failures == DOWNLOAD_TRIES or status in (401, 403, 404):
+                raise Refused(
+                    f"The login node could not download {url} ({status or error}). Check the "
+                    "config, or copy the file there and name it with --model."
+                ) from error
+            time.sleep(RETRY_SECONDS)

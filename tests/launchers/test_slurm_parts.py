@@ -1,0 +1,102 @@
+"""What needs no cluster: settings, a task's notes, and downloads."""
+
+import random
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pydantic import ValidationError
+
+from launchers.contract import Asset
+from launchers.slurm import supplies
+from launchers.slurm.platform import SlurmPlatform
+from launchers.slurm.spells import Spells, ending
+from tests.launchers.site import IMAGE, sha256
+
+
+def platform(**settings):
+    return SlurmPlatform.model_validate({"provider": "slurm", "folder": "/scratch"} | settings)
+
+
+@pytest.mark.parametrize(
+    ("time", "minutes"),
+    [(90, 90), ("1:01", 2), ("4:00:00", 240), ("2-3", 3060), ("1-0:30", 1470), ("0-1:2:3", 63)],
+)
+def test_time_is_read_as_slurm_reads_it(time, minutes):
+    assert platform(time=time).longest_seconds == 60 * minutes
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"time": "4h"}, "as Slurm does"),
+        ({"time": 0}, "no limit"),
+        ({"folder": "$SCRATCH/study"}, "variables are not expanded"),
+        ({"folder": "/scratch/%j"}, "misread"),
+        ({"partition": "gpu\n#SBATCH"}, "partition"),
+        ({"memory": "lots"}, "memory"),
+        ({"gpus": 0, "gpu_type": "h100"}, "`gpus` is 0"),
+        ({"python": "/env", "image": IMAGE}, "not both"),
+    ],
+)
+def test_bad_settings_are_named(settings, words):
+    with pytest.raises(ValidationError, match=words):
+        platform(**settings)
+
+
+@given(st.lists(st.lists(st.integers(0, 900), min_size=1, max_size=4), max_size=4), st.data())
+def test_each_spell_is_billed_to_its_last_whole_note(tmp_path_factory, spells, data):
+    base, text = tmp_path_factory.getbasetemp(), ""
+    for number, beats in enumerate(spells):
+        began = 10_000 * (number + 1)
+        text += "".join(f"\n{began}.5 {began + beat}.5 running;\n" for beat in sorted(beats))
+        torn = f"\n{began}.5 {began + 999}.5 ended 0 100;"
+        text += torn[: data.draw(st.integers(0, len(torn) - 1))]
+    (base / "spells").write_text(text)
+    assert Spells.read(base) == Spells(len(spells), sum(map(max, spells)))
+
+
+@pytest.mark.parametrize(
+    ("causes", "spells", "words", "retry"),
+    [
+        (["DUE TO TIME LIMIT "], Spells(1, 9, 143), "time limit", True),
+        (["DUE TO NODE FAILURE, SEE SLURMCTLD LOG "], Spells(1, 9), "node failed", True),
+        (["DUE TO JOB REQUEUE ", "DUE TO PREEMPTION "], Spells(2, 9, 143), "pre-empted", True),
+        (["DUE TO JOB REQUEUE "], Spells(1, 9, 143), "cancelled", False),
+        (["DUE TO JOB REQUEUE "], Spells(2, 9), "killed outright", True),
+        (["DUE TO JOB REQUEUE "], Spells(2, 9, 1), "", None),
+        ([""], Spells(1, 9, 0), "", None),
+        ([], Spells(1, 9, 127), "lacks the Python environment", False),
+    ],
+)
+def test_the_reason_outlasts_slurms_memory(tmp_path, causes, spells, words, retry):
+    notice = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-02T03:04:05 {}***\n"
+    (tmp_path / "slurm.log").write_text("".join(map(notice.format, causes)))
+    found = ending(tmp_path, spells, None) or ("", None)
+    assert words in found[0]
+    assert found[1] is retry
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_broken_download_carries_on(tmp_path, monkeypatch, ranges):
+    content, asked = random.Random(0).randbytes(300_000), []
+
+    class Flaky(BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(int(self.headers["Range"][len("bytes=") : -1]))
+            start = asked[-1] if ranges else 0
+            self.send_response(206 if ranges else 200)
+            self.send_header("Content-Length", str(len(content) - start))
+            self.end_headers()
+            self.wfile.write(content[start : 100_000 * len(asked)])
+
+    monkeypatch.setattr(supplies, "RETRY_SECONDS", 0)
+    with HTTPServer(("127.0.0.1", 0), Flaky) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        asset = Asset(sha256(content), url=f"http://127.0.0.1:{server.server_port}/")
+        supplies.Supplies().asset(asset, tmp_path / "file", tmp_path, lambda: None)
+        server.shutdown()
+    assert (tmp_path / "file").read_bytes() == content
+    assert asked == [0, 100_000, 200_000]
