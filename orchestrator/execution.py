@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.accounts import Accounts
-from orchestrator.config import shipped
+from orchestrator.analysis.receipts import reference_receipt
 from orchestrator.config.sources import locate
 from orchestrator.config.study import Study
 from orchestrator.errors import Exit, StudyError
@@ -87,13 +87,6 @@ def finish(run: Run, study: Study, journal: Journal) -> Finished:
         problem = f"{error}. Mend that, and `study resume {run.folder}` writes the results again."
         return Finished(run, receipts, history.live, None, problem)
     return Finished(run, receipts, history.live, written)
-
-
-def reference_receipt(study: Study, receipts: list[Receipt]) -> Receipt | None:
-    """The reference platform's results if they are complete, else the first that are."""
-    wanted = shipped.platform_name(study.reference_platform or "")
-    complete = [receipt for receipt in receipts if receipt["complete"]]
-    return min(complete, key=lambda r: shipped.platform_name(r["platform"]) != wanted, default=None)
 
 
 def _write_users_output(

@@ -33,11 +33,15 @@ class Baseline:
 
 def baselines_among(labels: Labels) -> list[Baseline]:
     """CADD and phyloP, if the table of labels has them as Findlay's does."""
-    return [
-        _baseline(name, labels.columns, column, "higher")
-        for name, wanted in _IN_FINDLAY.items()
-        for column in labels.columns.called(wanted)[:1]
-    ]
+    baselines = []
+    for name, wanted in _IN_FINDLAY.items():
+        for column in labels.columns.called(wanted)[:1]:
+            try:
+                baselines.append(_baseline(name, labels.columns, column, "higher"))
+            except InputError as error:  # nobody asked for it, so it must not stop the rest
+                nothing = labels.rows.clear().select(VARIANT_COLUMNS, value=pl.lit(0.0))
+                baselines.append(Baseline(name, nothing, [f"{name} was not used. {error}"]))
+    return baselines
 
 
 def read_baseline(text: str, variants: pl.DataFrame) -> Baseline:

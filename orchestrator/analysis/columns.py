@@ -54,7 +54,7 @@ class Columns:
         rows = self.text(cell=name)
         value = rows["cell"].cast(pl.Float64, strict=False).fill_nan(None)
         if value.null_count() > rows["cell"].null_count():
-            value = rows.select(as_number(pl.col("cell"))).to_series()
+            value = rows.select(_typed_numbers(pl.col("cell"))).to_series()
         odd = rows.filter((value.is_null() & rows["cell"].is_not_null()) | (value.abs() > _LARGEST))
         if len(odd := odd.filter(~is_missing(pl.col("cell")))):
             variant, cell = odd.select(VARIANT_NAME, "cell").row(0)
@@ -78,6 +78,13 @@ def listed(items: Iterable[str]) -> str:
 def may_repeat(rows: pl.DataFrame) -> bool:
     """Distinct hashes prove distinct variants, several times faster than comparing them."""
     return rows.select(VARIANT_COLUMNS).hash_rows().n_unique() < len(rows)
+
+
+def _typed_numbers(cell: pl.Expr) -> pl.Expr:
+    """`8,617` is a decimal in a column that also has the likes of `0,25`, and no points."""
+    has_comma, has_point = (cell.str.contains(mark, literal=True) for mark in ",.")
+    decimal_commas = (has_comma & as_number(cell).is_not_null()).any() & ~has_point.any()
+    return as_number(pl.when(decimal_commas).then(cell.str.replace(",", ".")).otherwise(cell))
 
 
 def _info_fields(vcf: Vcf, wanted: dict[str, str]) -> pl.DataFrame:

@@ -26,12 +26,6 @@ class Estimate:
     value: float
     interval: Interval | None  # 95%
 
-    @property
-    def sign(self) -> int:
-        """0 unless the whole interval is on one side of zero."""
-        low, high = self.interval or (0, 0)
-        return (low > 0) - (high < 0)
-
 
 @dataclass(frozen=True)
 class Contest:
@@ -43,6 +37,13 @@ class Contest:
     auroc: Estimate | None = None
     evo2_auroc: Estimate | None = None
     difference: Estimate | None = None  # positive favours Evo 2
+
+    @property
+    def leader(self) -> str:
+        if not (self.difference and self.difference.interval) or _smaller_class(self) < _FEW:
+            return "too few"
+        low, high = self.difference.interval
+        return EVO2 if low > 0 else self.name if high < 0 else "unclear"
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,10 @@ def evaluate(
     resamples: int = RESAMPLES,
     seed: int = SEED,
 ) -> Evaluation:
+    if scores.rows.is_empty():
+        raise InputError(f"No row of {scores.name} has a score yet.")
+    if labels.rows.is_empty():
+        raise InputError(f"No variant has a usable label. {' '.join(labels.notes)}")
     rows = labels.rows.join(scores.rows, on=VARIANT_COLUMNS, maintain_order="left")
     if rows.is_empty():
         raise InputError(
@@ -152,6 +157,10 @@ def _estimate(measured: Floats) -> Estimate:
     return Estimate(float(measured[0]), interval(measured[1:]))
 
 
+def _smaller_class(group: Contest | Subset) -> int:
+    return min(group.damaging, group.variants - group.damaging)
+
+
 def _cautions(
     scores: ScoreSet, labels: Labels, subsets: list[Subset], cuts: list[Threshold]
 ) -> list[str]:
@@ -164,7 +173,7 @@ def _cautions(
         )
     if not labels.subsets:
         notes.append("The labels have no `consequence` column, so there are no subsets.")
-    smaller = {each.name: min(each.damaging, each.variants - each.damaging) for each in subsets}
+    smaller = {each.name: _smaller_class(each) for each in subsets}
     if lacking := [name for name, size in smaller.items() if not size]:
         notes.append(f"No AUROC for {', '.join(lacking)}: the variants are all of one class.")
     if few := [name for name, size in smaller.items() if 0 < size < _FEW]:

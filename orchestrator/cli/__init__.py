@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import records, running
+from orchestrator.cli import analysis, records, running, setup
 from orchestrator.errors import Exit, StudyError
 
 app = typer.Typer(
@@ -24,6 +24,13 @@ for command in (
     records.logs,
     records.cost_report,
     records.cleanup,
+    analysis.compare,
+    analysis.evaluate,
+    analysis.report,
+    setup.init,
+    setup.pin,
+    setup.doctor,
+    setup.panel,
 ):
     app.command()(command)
 

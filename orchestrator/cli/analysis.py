@@ -37,11 +37,13 @@ def compare(
         bool, typer.Option("--subset", help="Judge only the variants that both have.")
     ] = False,
     max_median_difference: Annotated[
-        float, typer.Option(metavar="DELTA")
+        float, typer.Option(metavar="DELTA", help="Criterion: the median difference is under this.")
     ] = Criteria.max_median_difference,
-    min_spearman: Annotated[float, typer.Option(metavar="RHO")] = Criteria.min_spearman,
+    min_spearman: Annotated[
+        float, typer.Option(metavar="RHO", help="Criterion: the least rank correlation.")
+    ] = Criteria.min_spearman,
     max_auroc_difference: Annotated[
-        float, typer.Option(metavar="AUROC")
+        float, typer.Option(metavar="AUROC", help="Criterion: the most that AUROC may move.")
     ] = Criteria.max_auroc_difference,
     check: Annotated[
         bool, typer.Option("--check", help="Exit with 1 unless the criteria are met.")
@@ -104,7 +106,9 @@ def evaluate(
             "is damaging. May be repeated.",
         ),
     ] = None,
-    resamples: Annotated[int, typer.Option(min=0, max=100_000, metavar="N")] = 2000,
+    resamples: Annotated[
+        int, typer.Option(min=0, max=100_000, metavar="N", help="Of positions, for the intervals.")
+    ] = 2000,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Of the resamples.")] = 0,
     out: Annotated[
         Path | None, typer.Option("--out", "-o", metavar="FILE.json", help="Save the thresholds.")

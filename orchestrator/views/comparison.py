@@ -12,7 +12,7 @@ MOST_LISTED = 25
 VERDICTS = {True: "met", False: "NOT MET", None: "skipped"}
 CHANGED_HEADERS = "Changed at", "Variant", "First", "Second", "Now"
 SUMMARY_HEADERS = (
-    *("Scores", "Against", "Criteria", "Median difference", "Spearman", "AUROC difference"),
+    *("Scores", "Against", "Criteria", "Median diff.", "Spearman", "AUROC diff."),
     "Changed calls",
 )
 

@@ -2,14 +2,19 @@
 
 from dataclasses import asdict, replace
 
-from orchestrator.analysis.evaluation import Contest, Estimate, Evaluation
+from orchestrator.analysis.evaluation import Estimate, Evaluation
 from orchestrator.variants.notes import CAVEAT
 from orchestrator.views.terminal import say, show, table
 
 UNCALIBRATED = "Scores are uncalibrated ranks, not diagnoses."
 RANDOM_WEIGHTS = "This model's weights are random: its scores mean nothing biologically."
 BASELINE_HEADERS = (
-    *("Subset", "Baseline", "Variants", "Its AUROC", "Evo 2 on the same", "Evo 2 minus baseline"),
+    "Subset",
+    "Baseline",
+    "Variants",
+    "AUROC",
+    "Evo 2",
+    "Evo 2 minus baseline",
     "Leader",
 )
 THRESHOLD_HEADERS = "Threshold", "Damaging below", "Sensitivity", "Specificity"
@@ -42,7 +47,7 @@ def baseline_rows(evaluation: Evaluation) -> list[tuple[str, ...]]:
             f"{each.variants:,}",
             *(f"{one.value:.4f}" if one else "none" for one in (each.auroc, each.evo2_auroc)),
             estimate(each.difference, "+"),
-            _leader(each),
+            each.leader,
         )
         for subset in evaluation.subsets
         for each in subset.baselines
@@ -76,14 +81,16 @@ def show_evaluation(evaluation: Evaluation) -> None:
         (each.name, f"{each.variants:,}", f"{each.damaging:,}", estimate(each.auroc))
         for each in evaluation.subsets
     ]
-    for headers, rows, right in (
-        (("Subset", "Variants", "Damaging", "AUROC"), subsets, range(1, 3)),
-        (BASELINE_HEADERS, baseline_rows(evaluation), range(2, 6)),
-        (THRESHOLD_HEADERS, threshold_rows(evaluation), range(1, 4)),
-    ):
-        if rows:
-            show(table(headers, rows, right))
-            say()
+    show(table(("Subset", "Variants", "Damaging", "AUROC"), subsets, right=(1, 2)))
+    contests = baseline_rows(evaluation)
+    for baseline in evaluation.subsets[0].baselines:  # a table each, to fit 80 columns
+        say(f"\nAgainst {baseline.name}, on the variants that both cover")
+        rows = [(subset, *cells) for subset, name, *cells in contests if name == baseline.name]
+        show(table((BASELINE_HEADERS[0], *BASELINE_HEADERS[2:]), rows, right=range(1, 5)))
+    say()
+    if evaluation.thresholds:
+        show(table(THRESHOLD_HEADERS, threshold_rows(evaluation), right=range(1, 4)))
+        say()
     say(interval_terms(evaluation))
     if evaluation.thresholds:
         say(threshold_terms(evaluation))
@@ -91,9 +98,3 @@ def show_evaluation(evaluation: Evaluation) -> None:
         say(note)
     random = evaluation.holds_for and evaluation.holds_for.random_weights
     say(RANDOM_WEIGHTS if random else UNCALIBRATED, "bold")
-
-
-def _leader(contest: Contest) -> str:
-    if contest.difference is None or contest.difference.interval is None:
-        return "cannot tell"
-    return {1: "Evo 2", -1: contest.name, 0: "no clear leader"}[contest.difference.sign]

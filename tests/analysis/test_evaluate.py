@@ -72,7 +72,7 @@ def test_uncertain_and_unnamed_labels_are_left_out_openly(evaluate):
         ({"assay": LABELS}, (), "one of 'assay' with --label-column"),
         ({"label": LABELS}, ("--label-column", "x"), "has no column 'x'. It has 'label'"),
         ({"label": LABELS, "start": 9}, (), "same genome build"),
-        ({"label": [""] * 4}, (), "among the 0 labelled"),
+        ({"label": [""] * 4}, (), "No variant has a usable label"),
     ],
 )
 def test_labels_are_never_guessed(evaluate, columns, options, message):
@@ -168,6 +168,21 @@ def test_spliceai_counts_its_largest_delta_score_for_the_allele(evaluate, tmp_pa
     file.write_text(VCF.format("##INFO=<ID=SpliceAI,Number=.,Type=String>") + records)
     indexed = pysam.tabix_index(str(file), preset="vcf")
     assert contest(evaluate("--baseline", indexed)) == ("SpliceAI", 3, 1, 0.5, -0.5)
+
+
+def test_decimal_commas_are_read_only_where_the_column_settles_them(evaluate):
+    found = evaluate(label=LABELS, **{"CADD.score": ["8,617", "9,5", "10", "1"]})
+    assert contest(found) == ("CADD", 4, 0.75, 0.75, 0)
+    found = evaluate(label=LABELS, **{"CADD.score": ["8,617", "9.5", "10", "1"]})
+    assert (whole(found), found["subsets"][0]["baselines"][0]["variants"]) == ((4, 2, 0.75), 0)
+    assert any("CADD was not used" in note and "'8,617'" in note for note in found["notes"])
+
+
+@pytest.mark.parametrize(("pairs", "leader"), [(3, "too few"), (30, "Evo 2")])
+def test_a_handful_of_variants_names_no_leader(study, column, pairs, leader):
+    file = column("a.tsv", delta=[-2, -1] * pairs, label=[1, 0] * pairs, revel=[0, 1] * pairs)
+    printed = study("evaluate", file, "--labels", file, "--baseline", f"{file}:revel")
+    assert f"+1.0000)   {leader}" in printed
 
 
 def test_a_run_brings_its_labels_and_what_its_thresholds_hold_for(study, tmp_path):
