@@ -1,12 +1,14 @@
 """Seeing a run through, from its first machine to its result files."""
 
+import logging
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from orchestrator.accounts import Accounts
+from orchestrator.analysis.agreement import Agreement, within_run
 from orchestrator.analysis.receipts import reference_receipt
 from orchestrator.config.sources import locate
 from orchestrator.config.study import Study
@@ -14,6 +16,7 @@ from orchestrator.errors import Exit, StudyError
 from orchestrator.lifecycle import conductor
 from orchestrator.lifecycle.awake import awake
 from orchestrator.lifecycle.worker import Crew, Worker
+from orchestrator.report.page import write_report
 from orchestrator.runs.folder import Run
 from orchestrator.runs.history import Attempt, History
 from orchestrator.runs.journal import Journal
@@ -24,12 +27,13 @@ from orchestrator.variants.output import write_output
 REWRITE_SECONDS = 15
 
 
-@dataclass(frozen=True)
+@dataclass
 class Finished:
     run: Run
-    receipts: list[Receipt]
     still_billing: list[Attempt]
-    scores_to: Path | None  # the user's `-o`, once it is written
+    receipts: list[Receipt] = field(default_factory=list)
+    agreements: list[Agreement] = field(default_factory=list)
+    scores_to: Path | None = None  # the user's `-o`, once it is written
     problem: str | None = None  # with the files, as opposed to the jobs
 
     @property
@@ -78,22 +82,28 @@ def execute(
 def finish(run: Run, study: Study, journal: Journal) -> Finished:
     """Whatever goes wrong with the files, the caller still learns what may be billing."""
     history = journal.history
+    for unit, past in history.units.items():
+        if not past.closed and all(attempt.gone for attempt in past.attempts):
+            journal.record("closed", unit=unit, problem="stopped")
     journal.flush()
-    receipts: list[Receipt] = []
+    finished = Finished(run, history.live)
     try:
-        receipts = write_results(run, study, history, time.time())
-        written = _write_users_output(run, study, history, receipts)
-    except (OSError, StudyError) as error:
-        problem = f"{error}. Mend that, and `study resume {run.folder}` writes the results again."
-        return Finished(run, receipts, history.live, None, problem)
-    return Finished(run, receipts, history.live, written)
+        finished.receipts = write_results(run, study, history, time.time())
+        finished.scores_to = _write_users_output(run, study, history, finished.receipts)
+        finished.agreements = within_run(run)
+        write_report(run, agreements=finished.agreements)
+    except Exception as error:
+        if not isinstance(error, OSError | StudyError):
+            logging.getLogger(__name__).exception("writing the results failed")
+        finished.problem = f"Not all result files were written: {error}"
+    return finished
 
 
 def _write_users_output(
     run: Run, study: Study, history: History, receipts: list[Receipt]
 ) -> Path | None:
     receipt = reference_receipt(study, receipts)
-    if not history.header["scores_to"] or not receipt:
+    if not (history.header["scores_to"] and receipt and all(r["complete"] for r in receipts)):
         return None
     output = Path(history.header["scores_to"])
     scores = Pulled(run, history.groups()[receipt["platform"], receipt["precision"]]).scores()

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from orchestrator.execution import Finished
 from orchestrator.runs.results import SCORES_FILE, Receipt
+from orchestrator.views.comparison import agreements_as_json, show_agreements
 from orchestrator.views.terminal import count, say, show, table, warn
 
 VERDICTS = {True: "passed: ", False: "FAILED: ", None: ""}  # the summary says "unverified"
@@ -18,6 +19,7 @@ def as_json(finished: Finished) -> dict[str, object]:
         "problems": finished.problems,
         "still_billing": [attempt.job for attempt in finished.still_billing],
         "platforms": finished.receipts,
+        "agreements": agreements_as_json(finished.agreements),
     }
 
 
@@ -30,6 +32,7 @@ def show_results(finished: Finished) -> None:
             folder = finished.run.results(receipt["platform"], receipt["precision"])
             say(f"Scores: {folder / SCORES_FILE}")
     say()
+    show_agreements(finished.agreements)
     if any(receipt["random_weights"] for receipt in finished.receipts):
         say("This model's weights are random: its scores mean nothing biologically.")
     else:

@@ -1,5 +1,6 @@
 """Whole commands against a loopback Runpod, whose pods run the real start script and sshd."""
 
+import re
 import signal
 import time
 from pathlib import Path
@@ -31,6 +32,8 @@ def test_the_demo_on_two_platforms_leaves_no_pod_and_no_secret(shell, runpod, ho
     assert (len(runpod.pods), runpod.live) == (2, [])
     assert deltas("run/P3/fast/scores.tsv") == deltas("run/P5/fast/scores.tsv")
     assert "be back by" in result.err
+    assert re.search(r"P5 fast +P3 fast +met", result.out)
+    assert Path("run/report.html").exists()
 
     report = shell("cost-report", "run", "--json", "--reconcile").json
     for cost, hourly in zip(report["platforms"], (3.99, 1.09), strict=True):

@@ -113,7 +113,8 @@ class World:
             "orchestrator.cleanup.PROVIDERS": ["runpod"],
             "orchestrator.execution.awake": ExitStack,
             "orchestrator.execution.write_results": lambda *arguments: [],
-            "orchestrator.execution.write_report": lambda run: None,
+            "orchestrator.execution.within_run": lambda run: [],
+            "orchestrator.execution.write_report": lambda run, agreements: None,
             "orchestrator.files.AppendLog.append": mortal_append,
             "orchestrator.jobs.bundle.code": dict,
             "orchestrator.lifecycle.conductor.conduct": self._conduct,
@@ -123,7 +124,7 @@ class World:
         with ExitStack() as stack:
             stack.enter_context(patch.dict(os.environ, XDG_STATE_HOME=str(folder / "state")))
             for target, replacement in replacements.items():
-                stack.enter_context(patch(target, replacement, create=True))
+                stack.enter_context(patch(target, replacement))
             yield
 
     # What the user does
