@@ -35,13 +35,7 @@ class CloudLauncher(Generic[C]):
         return self.provider.account()
 
     def price(self, platform: C, location: str) -> Price | None:
-        with suppress(LaunchError):
-            if price := self.provider.price(platform, location):
-                return price
-        if listed := platform.list_price:
-            rate = listed.usd_per_hour + self.provider.disk_usd_per_hour(platform)
-            return Price(rate, "list price in the config", listed.date.isoformat())
-        return None
+        return self.provider.quote(platform, location)
 
     def submit(self, job: Job[C]) -> None:
         try:

@@ -7,11 +7,13 @@ deadline, and leave in `BASE` the files that `boot/runner.py` describes.
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Generic, TypeVar
 
 from launchers.contract import Finding, Job, Price, Resource
+from launchers.errors import LaunchError
 from launchers.keys import Keys
 from launchers.platforms import CloudPlatform
 
@@ -92,6 +94,16 @@ class Provider(ABC, Generic[C]):
     @abstractmethod
     def check(self, platform: C) -> list[Finding]:
         """As `Launcher.check`, but it may raise."""
+
+    def quote(self, platform: C, location: str) -> Price | None:
+        """As `Launcher.price`."""
+        with suppress(LaunchError):
+            if price := self.price(platform, location):
+                return price
+        if listed := platform.list_price:
+            rate = listed.usd_per_hour + self.disk_usd_per_hour(platform)
+            return Price(rate, "list price in the config", listed.date.isoformat())
+        return None
 
     def host_key(self, resource: Resource, keys: Keys) -> str | None:
         """The `ssh-ed25519 BASE64` to expect, or None until the machine has published it."""

@@ -168,7 +168,7 @@ class Runpod(Provider[RunpodPlatform]):
             "disk": platform.disk_gb,
             "ports": ["22/tcp"],
             "entrypoint": ["python3", "-u", "-c"],
-            "cmd": [script("watchdog.py"), script("pod.sh")],
+            "cmd": [script("watchdog.py"), script("packages.sh") + script("pod.sh")],
             "env": {
                 "STUDY_OWNER": job.owner,
                 "STUDY_RUN": job.run,

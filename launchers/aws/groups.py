@@ -1,0 +1,84 @@
+"""A job's security group, which opens port 22 and outlives its instance unless it is deleted."""
+
+from typing import Any
+
+from launchers import vm
+from launchers.aws import order
+from launchers.aws.api import Api, filters
+from launchers.aws.platform import AwsPlatform
+from launchers.contract import Job, Resource
+from launchers.errors import Unreachable
+from launchers.retries import Rejected
+
+NOT_FOUND = "InvalidGroup.NotFound"
+
+
+def create(api: Api, job: Job[AwsPlatform], vpc: str) -> str:
+    try:
+        made = api.ec2(
+            job.location,
+            "create_security_group",
+            creates=True,
+            GroupName=job.name,
+            Description="SSH to one machine of a study",
+            VpcId=vpc,
+            TagSpecifications=order.tags(job, "security-group"),
+        )
+        return str(made["GroupId"])
+    except Unreachable as error:
+        if type(error) is Unreachable and (found := of_job(api, job)):  # only the answer was lost
+            return found[0].id
+        raise
+
+
+def open_ssh(api: Api, job: Job[AwsPlatform], group: str) -> None:
+    ranges = [{"CidrIp": str(each)} for each in job.platform.ssh_from]
+    rule = {"IpProtocol": "tcp", "FromPort": vm.SSH_PORT, "ToPort": vm.SSH_PORT, "IpRanges": ranges}
+    try:
+        api.ec2(
+            job.location,
+            "authorize_security_group_ingress",
+            too_new=[NOT_FOUND],
+            GroupId=group,
+            IpPermissions=[rule],
+        )
+    except Rejected as error:
+        if error.code != "InvalidPermission.Duplicate":
+            raise
+
+
+def of_job(api: Api, job: Job[AwsPlatform]) -> list[Resource]:
+    """Raises `Unreachable` alone, as a failure to look does not show that there is none."""
+    try:
+        return listed(api, job.location, {"group-name": job.name, f"tag:{vm.OWNER}": job.owner})
+    except Rejected as error:
+        raise Unreachable(str(error)) from error
+
+
+def listed(api: Api, region: str, conditions: dict[str, str]) -> list[Resource]:
+    wanted = filters(conditions)
+    groups = api.listed(region, "describe_security_groups", "SecurityGroups", Filters=wanted)
+    return [ours for group in groups if (ours := _resource(group, region))]
+
+
+def delete(api: Api, region: str | None, group: str, *, new: bool = False) -> bool:
+    """False while an instance still holds it, which can be for minutes after it was terminated."""
+    try:
+        api.ec2(region, "delete_security_group", too_new=[NOT_FOUND] if new else [], GroupId=group)
+    except Rejected as error:
+        if error.code not in (NOT_FOUND, "DependencyViolation"):
+            raise
+        return error.code == NOT_FOUND
+    return True
+
+
+def _resource(group: dict[str, Any], region: str) -> Resource | None:
+    return vm.labelled(
+        order.marks_of(group),
+        name=group["GroupName"],
+        provider="aws",
+        kind="security group",
+        id=group["GroupId"],
+        location=region,
+        created=None,
+    )

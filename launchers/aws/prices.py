@@ -1,0 +1,72 @@
+"""An instance's hourly price, from the Pricing API or the Spot history."""
+
+import json
+import os
+from datetime import UTC, date, datetime
+
+from launchers.aws.api import Api
+from launchers.aws.order import DISK_MIB_PER_SECOND
+from launchers.aws.platform import AwsPlatform
+from launchers.contract import Price
+from launchers.errors import Unreachable
+from launchers.machine import HOURS_PER_MONTH
+from launchers.memo import DAY, Memo
+from launchers.vm import ADDRESS_USD_PER_HOUR
+
+PRICING_REGION = "us-east-1"
+SPOT_SECONDS = 600
+# gp3 in us-east-1, in USD a month: for a GB, and for each MiB/s above the free ones.
+GB_MONTH, THROUGHPUT_MONTH, FREE_THROUGHPUT = 0.08, 0.04, 125
+PLAIN_LINUX = {
+    "tenancy": "Shared",
+    "operatingSystem": "Linux",
+    "capacitystatus": "Used",
+    "preInstalledSw": "NA",
+    "marketoption": "OnDemand",
+}
+
+
+def listed_extras(platform: AwsPlatform) -> float:
+    speed = (DISK_MIB_PER_SECOND - FREE_THROUGHPUT) * THROUGHPUT_MONTH
+    return (platform.disk_gb * GB_MONTH + speed) / HOURS_PER_MONTH + ADDRESS_USD_PER_HOUR
+
+
+def look_up(api: Api, platform: AwsPlatform, region: str, memo: Memo) -> Price | None:
+    if platform.provisioning == "spot":
+        ask, seconds, source = _spot, SPOT_SECONDS, "AWS's Spot history, dearest zone"
+    else:
+        ask, seconds, source = _on_demand, DAY, "AWS's Pricing API"
+    kind = platform.instance_type
+    key = f"{source} {os.environ.get('AWS_ENDPOINT_URL')} {region} {kind}"
+    rate, day = memo.get(key, seconds, lambda: (ask(api, kind, region), date.today().isoformat()))
+    return Price(rate + listed_extras(platform), source, day) if rate else None
+
+
+def _on_demand(api: Api, instance_type: str, region: str) -> float:
+    terms = PLAIN_LINUX | {"instanceType": instance_type, "regionCode": region}
+    wanted = [{"Type": "TERM_MATCH", "Field": name, "Value": each} for name, each in terms.items()]
+    reply = api.call(
+        "pricing", PRICING_REGION, "get_products", ServiceCode="AmazonEC2", Filters=wanted
+    )
+    try:
+        rates = [
+            float(dimension["pricePerUnit"]["USD"])
+            for product in reply["PriceList"]
+            for offer in json.loads(product)["terms"]["OnDemand"].values()
+            for dimension in offer["priceDimensions"].values()
+        ]
+    except (LookupError, ValueError) as error:
+        raise Unreachable("AWS's price list has an unexpected shape.") from error
+    return max(rates, default=0)
+
+
+def _spot(api: Api, instance_type: str, region: str) -> float:
+    rows = api.listed(
+        region,
+        "describe_spot_price_history",
+        "SpotPriceHistory",
+        InstanceTypes=[instance_type],
+        ProductDescriptions=["Linux/UNIX"],
+        StartTime=datetime.now(UTC),
+    )
+    return max((float(row["SpotPrice"]) for row in rows), default=0)

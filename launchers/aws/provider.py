@@ -1,0 +1,189 @@
+"""Instances on EC2. `boot/poweroff.sh` powers one off at its deadline, which terminates it."""
+
+import hashlib
+import time
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from launchers import vm
+from launchers.aws import checks, groups, order, prices, region
+from launchers.aws.api import NO_CAPACITY, Api, filters
+from launchers.aws.platform import AwsPlatform
+from launchers.cloud import CloudLauncher
+from launchers.contract import Finding, Job, Launcher, Price, Resource
+from launchers.errors import NoCapacity, Refused, Unreachable
+from launchers.keys import Keys
+from launchers.machine import Address, Machine, Provider, State
+from launchers.memo import DAY, Memo
+from launchers.retries import Rejected
+
+NOT_FOUND = "InvalidInstanceID.NotFound"
+OVER_QUOTA = {"VcpuLimitExceeded", "MaxSpotInstanceCountExceeded", "InstanceLimitExceeded"}
+TERMINATE_AGAIN_SECONDS = 30  # a GPU instance takes minutes to shut down, and calls are rationed
+STATES = {
+    "pending": State.ON,
+    "running": State.ON,
+    "stopping": State.STOPPED,
+    "stopped": State.STOPPED,
+    "shutting-down": State.DELETING,
+}
+ENDINGS = {
+    "Client.InstanceInitiatedShutdown": "The instance powered itself off, as its time was up.",
+    "Client.UserInitiatedShutdown": "The instance was terminated through AWS's API or console.",
+    "Server.SpotInstanceTermination": "AWS pre-empted the Spot instance.",
+}
+
+
+class Aws(Provider[AwsPlatform]):
+    kind = "instance"
+    settle_seconds = 120
+    rekey_seconds = 60
+
+    def __init__(self, state: Path) -> None:
+        self._api = Api()
+        self._prices, self._sites = Memo(state / "prices"), Memo()
+        self._terminated: dict[str, float] = {}  # when AWS last agreed to it
+
+    def account(self) -> str:
+        return f"account {self._api.call('sts', None, 'get_caller_identity')['Account']}"
+
+    def price(self, platform: AwsPlatform, location: str) -> Price | None:
+        return prices.look_up(self._api, platform, location, self._prices)
+
+    def disk_usd_per_hour(self, platform: AwsPlatform) -> float:
+        return prices.listed_extras(platform)
+
+    def create(self, job: Job[AwsPlatform], keys: Keys) -> Machine:
+        api, platform, where = self._api, job.platform, job.location
+        user_data, price = order.user_data(job, keys), self.quote(platform, where)
+        with vm.leaving_nothing(lambda: True):
+            site = self._sites.get(
+                f"{where} {platform}", DAY, lambda: region.survey(api, platform, where)
+            )
+            group = groups.create(api, job, site.vpc)
+        request = order.machine(platform, site) | {
+            "UserData": user_data,
+            "TagSpecifications": order.tags(
+                job, "instance", "volume", "network-interface", price=price
+            ),
+        }
+        with vm.leaving_nothing(lambda: groups.delete(api, where, group, new=True)):
+            groups.open_ssh(api, job, group)
+            for subnet in site.subnets:
+                if machine := self._launch(job, subnet, group, request):
+                    return machine
+            raise NoCapacity(f"AWS has no {platform.instance_type} in any zone of {where}.")
+
+    def list_machines(self, locations: Collection[str] | None) -> list[Machine]:
+        def look(where: str) -> list[Machine]:
+            found = self._instances(where, {"tag-key": vm.OWNER, "instance-state-name": STATES})
+            return [machine for each in found if (machine := _machine(each, where))]
+
+        return self._api.across(locations, look)
+
+    def get(self, resource: Resource) -> Machine | None:
+        instance = self._instance(resource)
+        return _machine(instance, resource.location) if instance else None
+
+    def delete(self, resource: Resource) -> bool:
+        """Once it is shutting down, it is no longer billed and cannot be brought back."""
+        if time.time() - self._terminated.get(resource.id, 0) < TERMINATE_AGAIN_SECONDS:
+            return False
+        try:
+            reply = self._api.ec2(
+                resource.location, "terminate_instances", InstanceIds=[resource.id]
+            )
+        except Rejected as error:
+            if error.code == NOT_FOUND:
+                return False
+            raise
+        states = {each["CurrentState"]["Name"] for each in reply["TerminatingInstances"]}
+        if agreed := bool(states & {"shutting-down", "terminated"}):
+            self._terminated[resource.id] = time.time()
+        return agreed
+
+    def check(self, platform: AwsPlatform) -> list[Finding]:
+        return checks.findings(self._api, platform)
+
+    def diagnose(self, resource: Resource) -> str:
+        reply = self._api.ec2(
+            resource.location, "get_console_output", InstanceId=resource.id, Latest=True
+        )
+        return str(reply.get("Output", ""))[-8000:]
+
+    def why_gone(self, resource: Resource) -> str:
+        reason = (self._instance(resource) or {}).get("StateReason", {})
+        return str(ENDINGS.get(reason.get("Code")) or reason.get("Message", ""))
+
+    def release(self, job: Job[AwsPlatform]) -> bool:
+        return all(self.delete_extra(group) for group in groups.of_job(self._api, job))
+
+    def list_extras(self) -> list[Resource]:
+        ours = {"tag-key": vm.OWNER}
+        return self._api.across(None, lambda where: groups.listed(self._api, where, ours))
+
+    def delete_extra(self, resource: Resource) -> bool:
+        return groups.delete(self._api, resource.location, resource.id)
+
+    def _launch(
+        self, job: Job[AwsPlatform], subnet: str, group: str, request: dict[str, Any]
+    ) -> Machine | None:
+        """None if the zone surely launched nothing. A token makes a repeat harmless in one zone."""
+        try:
+            reply = self._api.ec2(
+                job.location,
+                "run_instances",
+                creates=True,
+                too_new=[groups.NOT_FOUND],
+                ClientToken=hashlib.sha256(f"{job.owner} {job.name} {subnet}".encode()).hexdigest(),
+                NetworkInterfaces=order.interfaces(subnet, group),
+                **request,
+            )
+        except Rejected as error:
+            if error.code in NO_CAPACITY:
+                return None
+            if error.code == "IdempotentParameterMismatch":
+                raise Unreachable(str(error)) from error
+            if error.code in OVER_QUOTA:
+                name, code = checks.quota_of(job.platform)
+                raise Refused(
+                    f'{error} Ask for more of the quota "{name}" {code} in {job.location}, under'
+                    " Service Quotas in AWS's console."
+                ) from error
+            raise
+        tags = request["TagSpecifications"][0]["Tags"]  # which the answer need not repeat
+        if not (machine := _machine(reply["Instances"][0] | {"Tags": tags}, job.location)):
+            raise Unreachable("AWS terminated the instance as it was launched.")
+        return machine
+
+    def _instance(self, resource: Resource) -> dict[str, Any] | None:
+        return next(iter(self._instances(resource.location, {"instance-id": resource.id})), None)
+
+    def _instances(self, where: str | None, conditions: dict[str, Any]) -> list[dict[str, Any]]:
+        wanted = filters(conditions)
+        found = self._api.listed(where, "describe_instances", "Reservations", Filters=wanted)
+        return [instance for reservation in found for instance in reservation["Instances"]]
+
+
+def _machine(instance: dict[str, Any], where: str | None) -> Machine | None:
+    """None for one that is terminated, or that this tool did not make."""
+    marks, state = order.marks_of(instance), instance["State"]["Name"]
+    resource = vm.labelled(
+        marks,
+        name=marks.get("Name", ""),
+        provider="aws",
+        kind=Aws.kind,
+        id=instance["InstanceId"],
+        location=where,
+        created=instance["LaunchTime"].timestamp(),
+    )
+    if not resource or state == "terminated":
+        return None
+    host = state == "running" and instance.get("PublicIpAddress")
+    address = Address(host, vm.SSH_PORT, order.USER) if host else None
+    return Machine(resource, STATES.get(state, State.ON), address, f"The instance is {state}.")
+
+
+def open_launcher(state: Path) -> Launcher[AwsPlatform]:
+    return CloudLauncher(Aws(state))

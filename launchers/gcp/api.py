@@ -1,0 +1,181 @@
+"""Google's clients, their operations, and their errors translated to ours. Slow to import.
+
+Only the `_unary` calls are used: `operation.result()` would poll Google's own endpoint, whichever
+is set, and for as long as it likes.
+"""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+from google.api_core.client_options import ClientOptions
+from google.api_core.exceptions import GoogleAPICallError
+from google.auth.exceptions import GoogleAuthError, TransportError
+from google.cloud import compute_v1 as compute
+from google.protobuf.json_format import ParseError
+
+from launchers import retries
+from launchers.errors import LaunchError, NoCredentials, Refused, Unreachable
+from launchers.gcp.credentials import LOG_IN, Login, endpoint
+from launchers.retries import NotYet, Rejected, persist
+
+T = TypeVar("T")
+
+FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.5, 4.0
+NOT_FOUND = "notFound"
+
+
+class Api:
+    def __init__(self, login: Login) -> None:
+        self.login, self.project = login, login.project
+        options: dict[str, Any] = {
+            "credentials": login.credentials,
+            "client_options": ClientOptions(api_endpoint=endpoint("COMPUTE")),
+        }
+        self.instances = compute.InstancesClient(**options)
+        self.firewalls = compute.FirewallsClient(**options)
+        self.images = compute.ImagesClient(**options)
+        self.machine_types = compute.MachineTypesClient(**options)
+        self.networks = compute.NetworksClient(**options)
+        self.zone_operations = compute.ZoneOperationsClient(**options)
+        self.global_operations = compute.GlobalOperationsClient(**options)
+        self._deletions: dict[str, compute.Operation] = {}
+
+    def call(self, method: Callable[..., T], *, creates: bool = False, **request: Any) -> T:
+        return send(method, {"project": self.project} | request, creates=creates)
+
+    def find(self, method: Callable[..., T], **request: Any) -> T | None:
+        """None if Google says that there is no such thing."""
+        try:
+            return self.call(method, **request)
+        except Rejected as error:
+            if error.code == NOT_FOUND:
+                return None
+            raise
+
+    def pages(self, method: Callable[..., Any], **request: Any) -> Iterator[Any]:
+        return pages(method, {"project": self.project} | request)
+
+    def follow(self, operation: compute.Operation, seconds: float) -> compute.Operation:
+        """The operation once it is done, or as it stands after `seconds`."""
+        give_up, pause = time.monotonic() + seconds, FIRST_POLL_SECONDS
+        while not is_done(operation) and time.monotonic() < give_up:
+            time.sleep(pause)
+            operation, pause = self._refresh(operation), min(2 * pause, LONGEST_POLL_SECONDS)
+        return operation
+
+    def delete(
+        self, method: Callable[..., compute.Operation], seconds: float = 0, **request: str
+    ) -> bool:
+        """Asks, or sees how the last asking went. True if that has deleted it."""
+        key = repr(request)
+        if earlier := self._deletions.pop(key, None):
+            operation: compute.Operation | None = self._refresh(earlier)
+        else:
+            operation = self.find(method, **request)
+        if operation is None:
+            return False
+        if not is_done(operation := self.follow(operation, seconds)):
+            self._deletions[key] = operation
+            return False
+        if (error := failure(operation)) and error.code != "RESOURCE_NOT_FOUND":
+            raise error
+        return not error
+
+    def insert(
+        self, method: Callable[..., compute.Operation], seconds: float, **request: Any
+    ) -> bool:
+        """False if Google is still at it after `seconds`."""
+        operation = self.follow(self.call(method, creates=True, **request), seconds)
+        if error := failure(operation):
+            raise error
+        return is_done(operation)
+
+    def history(self, zone: str | None, instance: str) -> Iterator[tuple[str, Rejected | None]]:
+        """The kind of each operation on a VM, and how it failed if it did."""
+        about = f'targetLink eq ".*/instances/{instance}"'
+        for page in self.pages(self.zone_operations.list, zone=zone, filter=about):
+            yield from ((each.operation_type, failure(each)) for each in page.items)
+
+    def _refresh(self, operation: compute.Operation) -> compute.Operation:
+        """Failing to learn how an operation went says nothing of how it went."""
+        try:
+            if zone := last_part(operation.zone):
+                return self.call(self.zone_operations.get, zone=zone, operation=operation.name)
+            return self.call(self.global_operations.get, operation=operation.name)
+        except LaunchError as error:
+            raise Unreachable(f"Google did not say how its operation went. {error}") from error
+
+
+def send(method: Callable[..., T], request: dict[str, Any], *, creates: bool = False) -> T:
+    def once() -> T:
+        with _translated():
+            return method(request=request, retry=None, timeout=retries.TIMEOUT_SECONDS)
+
+    return persist(once, creates=creates)
+
+
+def pages(method: Callable[..., Any], request: dict[str, Any]) -> Iterator[Any]:
+    """Page by page, as the clients' own pagers lose the timeout and hide `unreachables`."""
+    page = send(method, request)
+    yield page
+    while page.next_page_token:
+        page = send(method, request | {"page_token": page.next_page_token})
+        yield page
+
+
+def is_done(operation: compute.Operation) -> bool:
+    return operation.status == compute.Operation.Status.DONE
+
+
+def failure(operation: compute.Operation) -> Rejected | None:
+    """Being done includes having failed."""
+    errors = operation.error.errors
+    if not (errors or operation.http_error_status_code >= HTTPStatus.BAD_REQUEST):
+        return None
+    words = " ".join(each.message for each in errors) or operation.http_error_message
+    return Rejected(f"Google answered: {words}", errors[0].code if errors else "")
+
+
+def last_part(link: str) -> str:
+    return link.rpartition("/")[2]
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except GoogleAPICallError as error:
+        raise _error(error) from error
+    except (OSError, TransportError, ParseError) as error:
+        raise Unreachable(f"Google gave no usable answer: {str(error)[:300]}.") from error
+    except GoogleAuthError as error:
+        if error.retryable:
+            raise Unreachable("Google could not renew the login just now.") from error
+        raise Refused(
+            f"Google does not accept the credentials. {LOG_IN}, or renew the token or key."
+        ) from error
+
+
+def _error(error: GoogleAPICallError) -> LaunchError:
+    status = error.code or HTTPStatus.INTERNAL_SERVER_ERROR
+    try:
+        said = error.response.json()["error"]
+        message = f"Google answered {status}: {said['message'][:500].rstrip('.')}."
+        reason = said["errors"][0]["reason"] if said.get("errors") else said.get("status", "")
+    except (AttributeError, LookupError, TypeError, ValueError):
+        # Not the API's own words, so a 404 here may be a proxy's and says nothing of a machine.
+        return Unreachable(f"Google answered {status}.")
+    if status == HTTPStatus.TOO_MANY_REQUESTS or reason.lower().endswith("ratelimitexceeded"):
+        return NotYet(message)
+    if reason == "resourceNotReady":
+        return NotYet(message)
+    if reason == "accessNotConfigured":
+        return NoCredentials(message)
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR and "RESOURCE_POOL_EXHAUSTED" not in reason:
+        return Unreachable(message)
+    if status == HTTPStatus.REQUEST_TIMEOUT:
+        return Unreachable(message)
+    return Rejected(message, NOT_FOUND if status == HTTPStatus.NOT_FOUND else reason)

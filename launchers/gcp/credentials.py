@@ -1,0 +1,62 @@
+"""Finding Google credentials and a project. Where there are none, nothing slow is imported."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from launchers.errors import NoCredentials, Refused
+from launchers.vm import may_use_identity
+
+PROJECT_VARIABLES = ("GOOGLE_CLOUD_PROJECT", "CLOUDSDK_CORE_PROJECT", "GCP_PROJECT")
+SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
+LOG_IN = "Run `gcloud auth application-default login`"
+
+
+@dataclass(frozen=True)
+class Login:
+    credentials: Any
+    project: str
+
+
+def log_in() -> Login:
+    credentials, usual_project = _find()
+    named = (os.environ.get(variable, "").strip() for variable in PROJECT_VARIABLES)
+    if not (project := next(filter(None, named), usual_project)):
+        raise NoCredentials(
+            "No Google Cloud project is set. Put GOOGLE_CLOUD_PROJECT=… in ~/.config/study/env."
+        )
+    if not re.fullmatch(r"[a-z0-9][a-z0-9.:-]*", project):
+        raise Refused(f"{project!r} is not a project's id, such as my-lab-123456.")
+    return Login(credentials, project)
+
+
+def endpoint(api: str) -> str | None:
+    """gcloud's override, which may end with the path that the clients add themselves."""
+    url = os.environ.get(f"CLOUDSDK_API_ENDPOINT_OVERRIDES_{api}", "").strip()
+    return re.sub(r"(/compute)?(/v1)?/*$", "", url) or None
+
+
+def _find() -> tuple[Any, str | None]:
+    if token := os.environ.get("CLOUDSDK_AUTH_ACCESS_TOKEN", "").strip():
+        if not re.fullmatch(r"[!-~]+", token):
+            raise Refused("CLOUDSDK_AUTH_ACCESS_TOKEN holds a space or a stray character.")
+        from google.oauth2.credentials import Credentials
+
+        return Credentials(token), None  # type: ignore[no-untyped-call]
+
+    gcloud = Path(os.environ.get("CLOUDSDK_CONFIG") or Path.home() / ".config/gcloud")
+    saved = (gcloud / "application_default_credentials.json").is_file()
+    if not (saved or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or may_use_identity("gcp")):
+        raise NoCredentials(
+            f"No Google Cloud credentials were found. {LOG_IN}, and put GOOGLE_CLOUD_PROJECT=… in"
+            " ~/.config/study/env."
+        )
+    import google.auth.exceptions
+
+    try:
+        return google.auth.default(SCOPES)
+    except (google.auth.exceptions.GoogleAuthError, OSError) as error:
+        reason = error.args[0] if isinstance(error, ValueError) else error
+        raise Refused(f"The Google Cloud credentials cannot be used: {reason}") from error

@@ -1,0 +1,102 @@
+"""What Google is asked to make for a job."""
+
+import json
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+from launchers import vm
+from launchers.contract import Job, Price
+from launchers.errors import Refused
+from launchers.gcp.platform import GcpPlatform, region_of
+from launchers.keys import Keys
+from launchers.machine import BASE
+
+USER = "study"
+MODELS = {"spot": "SPOT", "flex-start": "FLEX_START", "on-demand": "STANDARD"}
+SHORTEST_FLEX_SECONDS, LONGEST_FLEX_SECONDS = 600, 7 * 86400
+FLEX_START_UP_SECONDS = 120  # from now to the queue, and from the queue to running
+
+
+def firewall_rule(job: Job[GcpPlatform]) -> dict[str, Any]:
+    return {
+        "name": job.name,
+        "description": json.dumps(vm.labels(job)),  # a rule has no labels
+        "network": f"global/networks/{job.platform.network}",
+        "direction": "INGRESS",
+        "allowed": [{"I_p_protocol": "tcp", "ports": [str(vm.SSH_PORT)]}],
+        "source_ranges": [str(each) for each in job.platform.ssh_from],
+        "target_tags": [job.name],
+    }
+
+
+def instance(job: Job[GcpPlatform], keys: Keys, price: Price | None) -> dict[str, Any]:
+    """It names no service account, so the machine has no identity."""
+    platform, zone = job.platform, f"zones/{job.location}"
+    metadata = {
+        "startup-script": vm.boot_script(job, BASE),
+        "ssh-keys": f"{USER}:{keys.client_public} {USER}",
+        "block-project-ssh-keys": "TRUE",
+        "enable-oslogin": "FALSE",
+        "enable-osconfig": "FALSE",
+        "enable-guest-attributes": "TRUE",
+        "install-nvidia-driver": "True",
+    }
+    disk = {
+        "source_image": platform.boot_image,
+        "disk_size_gb": platform.disk_gb,
+        "disk_type": f"{zone}/diskTypes/{platform.disk_type}",
+        "labels": vm.labels(job),
+    }
+    order = {
+        "name": job.name,
+        "machine_type": f"{zone}/machineTypes/{platform.machine_type}",
+        "labels": vm.labels(job, price),
+        "tags": {"items": [job.name]},
+        "metadata": {"items": [{"key": key, "value": value} for key, value in metadata.items()]},
+        "disks": [{"boot": True, "auto_delete": True, "initialize_params": disk}],
+        "network_interfaces": [_interface(job)],
+    }
+    if platform.accelerator:
+        kind = f"{zone}/acceleratorTypes/{platform.accelerator}"
+        accelerators = [{"accelerator_type": kind, "accelerator_count": platform.gpus}]
+        order["guest_accelerators"] = accelerators
+    return order | _schedule(job)
+
+
+def _interface(job: Job[GcpPlatform]) -> dict[str, Any]:
+    interface = {
+        "network": f"global/networks/{job.platform.network}",
+        "nic_type": "GVNIC",
+        "access_configs": [{"name": "External NAT", "type_": "ONE_TO_ONE_NAT"}],
+    }
+    if subnetwork := job.platform.subnetwork:
+        interface["subnetwork"] = f"regions/{region_of(job.location)}/subnetworks/{subnetwork}"
+    return interface
+
+
+def _schedule(job: Job[GcpPlatform]) -> dict[str, Any]:
+    scheduling = {
+        "provisioning_model": MODELS[job.platform.provisioning],
+        "instance_termination_action": "DELETE",
+        "on_host_maintenance": "TERMINATE",
+        "automatic_restart": False,
+    }
+    if job.platform.provisioning != "flex-start":
+        end = datetime.fromtimestamp(int(job.deadline), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        return {"scheduling": scheduling | {"termination_time": end}}
+
+    # Flex-start takes a duration, so even one that begins as the queue expires must end in time.
+    queue = int(60 * job.platform.queue_minutes)
+    run = int(job.deadline - time.time()) - queue - FLEX_START_UP_SECONDS
+    if run < SHORTEST_FLEX_SECONDS:
+        raise Refused(
+            "Flex-start rents for 10 minutes or more, which the deadline has no room for after the"
+            " queue. Raise --max-cost, or lower queue_minutes."
+        )
+    order = {
+        "scheduling": scheduling
+        | {"max_run_duration": {"seconds": min(run, LONGEST_FLEX_SECONDS)}},
+        "reservation_affinity": {"consume_reservation_type": "NO_RESERVATION"},
+    }
+    return order | ({"params": {"request_valid_for_duration": {"seconds": queue}}} if queue else {})

@@ -1,0 +1,88 @@
+"""What the clouds that rent whole virtual machines share: settings, labels and the boot script."""
+
+import os
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from ipaddress import IPv4Network
+from typing import Any
+
+from pydantic import Field
+
+from launchers.boot import script
+from launchers.contract import ASSETS_FOLDER, Job, Price, Resource
+from launchers.errors import LaunchError, NoCapacity, Refused, Unreachable
+from launchers.platforms import CloudPlatform
+from launchers.retries import NotYet
+
+SSH_PORT = 22
+ADDRESS_USD_PER_HOUR = 0.005  # a public IPv4 address, on either cloud
+IDENTITY_VARIABLE = "STUDY_INSTANCE_IDENTITY"
+OWNER, RUN, DEADLINE, RATE = "study-owner", "study-run", "study-deadline", "study-microusd-an-hour"
+
+
+class VmPlatform(CloudPlatform):
+    disk_gb: int = Field(default=200, ge=50, le=4000)
+    ssh_from: list[IPv4Network] = Field(default=[IPv4Network("0.0.0.0/0")], min_length=1)
+    """The addresses that may reach port 22."""
+
+
+def may_use_identity(provider: str) -> bool:
+    """Asking a metadata service takes seconds where there is none, so it is done on request."""
+    return os.environ.get(IDENTITY_VARIABLE, "").strip().lower() == provider
+
+
+def labels(job: Job[Any], price: Price | None = None) -> dict[str, str]:
+    """In the few characters that Google allows."""
+    marks = {OWNER: job.owner, RUN: job.run, DEADLINE: str(int(job.deadline))}
+    return marks | ({RATE: str(round(price.usd_per_hour * 1e6))} if price else {})
+
+
+def labelled(marks: Mapping[str, str], *, name: str, **fields: Any) -> Resource | None:
+    """None for what this tool did not make."""
+    if not name.startswith("study-"):
+        return None
+    try:
+        return Resource(
+            name=name,
+            owner=marks[OWNER],
+            run=marks[RUN],
+            deadline=int(marks[DEADLINE]),
+            usd_per_hour=int(marks.get(RATE, 0)) / 1e6 or None,
+            **fields,
+        )
+    except (KeyError, TypeError, ValueError):
+        return None
+
+
+def boot_script(job: Job[Any], base: str, deadline_unit: str = "") -> str:
+    """Only the first weights are fetched early: the job fetches the rest while it computes."""
+    first = next((asset for asset in job.assets if asset.url and not asset.path), None)
+    settings = {
+        "base": base,
+        "image": job.platform.image,
+        "min_cuda": job.platform.min_cuda,
+        "deadline_unit": deadline_unit,
+        "weights_url": first.url if first else "",
+        "weights_file": f"{ASSETS_FOLDER}/{first.sha256}" if first else "",
+        "downloader": script("download.py") if first else "",
+    }
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
+    return "\n".join(["#!/bin/bash", *assignments, script("packages.sh"), script("vm.sh")])
+
+
+@contextmanager
+def leaving_nothing(undo: Callable[[], bool]) -> Iterator[None]:
+    """Nobody cleans up after a refusal, so one stands only once `undo` has confirmed it."""
+    try:
+        yield
+    except (NoCapacity, Refused, NotYet) as error:
+        try:
+            problem = "" if undo() else "it is still there"
+        except LaunchError as failure:
+            problem = str(failure)
+        if problem:
+            raise Unreachable(f"{error} Its rule for port 22 may be left: {problem}") from error
+        if isinstance(error, NotYet):
+            raise NoCapacity(str(error)) from error
+        raise
