@@ -93,7 +93,8 @@ class Dispatcher:
         except Refused:
             self._queue.stir()
             with suppress(Unreachable):
-                if self._queue.find(array.folder, 0):
+                # Slurm lists some of the requests that it refuses, as failed.
+                if (task := self._queue.find(array.folder, 0)) and task.state != "FAILED":
                     return  # it went through all the same
                 for _, ticket in members:
                     self._tickets.write(ticket.model_copy(update={"place": None}))

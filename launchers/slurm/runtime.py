@@ -70,8 +70,8 @@ def python(platform: SlurmPlatform, folder: Path, *, gpus: bool) -> list[str]:
     """The words that run Python in a job's folder. A container sees nothing of the real home."""
     if platform.python:
         return [interpreter(platform.python)]
-    options = ["--cleanenv", "--bind", str(root_of(platform.folder)), "--home", str(folder)]
-    options += ["--pwd", str(folder), *(["--nv"] if gpus else [])]
+    options = ["--cleanenv", "--no-privs", "--bind", str(root_of(platform.folder))]
+    options += ["--home", str(folder), "--pwd", str(folder), *(["--nv"] if gpus else [])]
     return [apptainer(), "exec", *options, str(image_file(platform)), "python3"]
 
 

@@ -78,7 +78,8 @@ def run(words: list[str], folder: Path, environment: Mapping[str, str], go_on: C
                 os.killpg(process.pid, signal.SIGKILL)
         if process.returncode:
             output.seek(0)
-            said = " ".join(output.read().decode(errors="replace").strip().splitlines()[-3:])
+            plain = re.sub(r"\x1b\[\d*m", "", output.read().decode(errors="replace"))
+            said = " ".join(plain.strip().splitlines()[-3:])
             raise Refused(f"{Path(words[0]).name} failed on the login node: {said}")
 
 

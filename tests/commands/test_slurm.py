@@ -108,6 +108,21 @@ def test_resume_after_a_kill_finds_the_task_again(shell, slurm):
     assert not in_shared_folder()
 
 
+def test_resume_queues_again_what_was_cancelled_meanwhile(shell, slurm):
+    configure(partition="closed")
+    process = shell.spawn(*RUN)
+    until(slurm.alive)
+    process.kill()
+    process.wait()
+    [task] = slurm.alive()
+    slurm("scancel", task)
+    process = shell.spawn("resume", "run")
+    assert until(slurm.alive) != [task]
+    process.send_signal(signal.SIGINT)
+    process.wait(30)
+    assert [each["outcome"] for each in receipt("cluster")["attempts"]] == ["lost", "stopped"]
+
+
 def test_cleanup_after_a_kill_saves_the_scores_and_spares_other_jobs(shell, slurm):
     configure()
     slurm("sbatch", "--job-name=study-of-my-own", "--partition=closed", "--wrap=true")
@@ -143,7 +158,8 @@ def named_model(weights):
     }
 
 
-def test_ctrl_c_during_the_download_is_prompt_and_leaves_nothing(shell, slurm, monkeypatch):
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill, cleanup"])
+def test_a_stalled_download_can_be_stopped_and_leaves_nothing(shell, slurm, monkeypatch, stop):
     asked, release = threading.Event(), threading.Event()
     with serve_hub() as hub:
         hub.before_download = lambda file: (asked.set(), release.wait(60))
@@ -152,8 +168,9 @@ def test_ctrl_c_during_the_download_is_prompt_and_leaves_nothing(shell, slurm, m
         configure({"model": named_model(pin | {"sha256": hub.publish("model.pt", b"w").sha256})})
         process = shell.spawn(*RUN, "--machines", "2")
         assert asked.wait(60), Path("spawned.log").read_text()
-        process.send_signal(signal.SIGINT)
-        assert process.wait(15) == 1
+        process.send_signal(stop)
+        if process.wait(15) == -signal.SIGKILL:
+            shell("cleanup", "--yes")
         release.set()
     assert receipt("cluster")["problems"] == ["stopped"]
     assert not slurm.calls("sbatch")

@@ -13,7 +13,11 @@ from launchers.contract import Asset
 from launchers.slurm import supplies
 from launchers.slurm.platform import SlurmPlatform
 from launchers.slurm.spells import Spells, ending
+from orchestrator.config import loading
+from orchestrator.jobs import bundle
 from tests.launchers.site import IMAGE, sha256
+from workloads import packages
+from workloads.errors import JobError
 
 
 def platform(**settings):
@@ -100,3 +104,24 @@ def test_a_broken_download_carries_on(tmp_path, monkeypatch, ranges):
         server.shutdown()
     assert (tmp_path / "file").read_bytes() == content
     assert asked == [0, 100_000, 200_000]
+
+
+def test_an_environment_that_cannot_run_the_job_is_found_out_beforehand(tmp_path, monkeypatch):
+    packages.provide(["safetensors"], tmp_path)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(JobError, match="C compiler"):
+        packages.provide(["cc"], tmp_path)
+    monkeypatch.setattr(packages, "find_spec", lambda module: module != "torch")
+    with pytest.raises(JobError, match="lacks torch"):
+        packages.provide([], tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("precision", "needs"),
+    [("fast", ("safetensors", "cc")), ("arc-bf16", ("vortex", "safetensors"))],
+)
+def test_the_login_node_is_asked_for_all_that_the_job_would_install(tmp_path, precision, needs):
+    study = loading.load("brca1")
+    spec = bundle.job_spec(study, tmp_path, precision, study.workloads, True)
+    assert bundle.preparation(spec) == ("-m", "workloads.packages", *needs)
