@@ -36,14 +36,15 @@ def memory(bench: Bench) -> None:
             gates = Gates(model, spec.checkpoint, spec, folder, on_gpu=True)
             gates.check_losses()
             gates.check_variants()
-            with_gates = device.peak_gib()
+            with_gates = _reserved_gib()
             device.release_memory()
             run_scoring(model, spec, folder)
             del model, gates
         bench.report(
             f"memory, {code}",
-            gates_gib=with_gates,
-            scoring_gib=device.peak_gib(),
+            gates_reserved_gib=with_gates,
+            scoring_reserved_gib=_reserved_gib(),
+            scoring_allocated_gib=device.peak_gib(),
             estimate=footprint.scoring_gib(architecture, spec.precision, WINDOW),
         )
     for length, cap in ((131_072, 21), (262_144, 42)):
@@ -93,10 +94,16 @@ def _long_pass(bench: Bench, code: str, length: int) -> None:
     bench.report(
         f"pass of {length}, {code}",
         **{key: record[key] for key in ("fits", "peak_gib", "seconds")},
+        reserved_gib=_reserved_gib(),
         estimate=footprint.long_pass_gib(
             Architecture.from_arc(bench.options), spec.precision, length
         ),
     )
+
+
+def _reserved_gib() -> float:
+    """The peak of what PyTorch took from the GPU, which is what a cap limits."""
+    return torch.cuda.max_memory_reserved() / 2**30
 
 
 @contextmanager

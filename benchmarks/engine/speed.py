@@ -81,13 +81,13 @@ def exons(bench: Bench) -> None:
 
 
 def kernels(bench: Bench) -> None:
-    """Where the GPU's time goes, in milliseconds a site."""
-    for code, count in (("precise", 2), ("fast", 6)):
+    """Where the GPU's time goes, in milliseconds a site. One at a time, so that none overlap."""
+    for code, count in (("precise", 2), ("fast", 4)):
         model = bench.model(code)
         chosen = [cut.site for (cut,) in cut_loci([bench.sites(count)], WINDOW, "forward")]
-        list(model.score(chosen[:2]))
+        list(model.score(chosen[:1]))
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
-            seconds = timed(partial(list, model.score(chosen)))
+            seconds = sum(timed(partial(list, model.score([each]))) for each in chosen)
         del model
         spent: Counter[str] = Counter()
         for event in trace.key_averages():

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, chdir, contextmanager, nullcontext
+from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import ModuleType
 from typing import Any, NoReturn
@@ -26,7 +27,7 @@ class ArcModel:
     """Scores each window whole and alone, as Arc's notebook does."""
 
     def __init__(
-        self, options: Mapping[str, Any], tensors: Tensors, precision: str, device: str
+        self, options: Mapping[str, Any], weights: Path | Tensors, precision: str, device: str
     ) -> None:
         self._device = torch.device(device)
         self._float32 = precision == "arc-fp32"
@@ -34,7 +35,7 @@ class ArcModel:
         try:
             # On import, vortex opens a log file in the working folder.
             with TemporaryDirectory() as scratch, chdir(scratch):
-                from vortex.model import model, utils
+                from vortex.model import model, utils  # type: ignore[import-untyped]
         except ImportError as error:
             raise JobError(
                 f"{precision} runs Arc's code, which did not import ({error}). "
@@ -53,10 +54,12 @@ class ArcModel:
         )
         with self._running():
             self.module = model.StripedHyena(config)
-            # The steps of vortex's load_checkpoint, which itself takes only a path.
-            self.module.to_bfloat16_except_pr_lc(to_float32=True)
-            self.module.custom_load_state_dict(dict(tensors))
-            self.module.to_bfloat16_except_pr_lc()
+            if isinstance(weights, Path):
+                utils.load_checkpoint(self.module, weights)
+            else:  # the same steps, with no file
+                self.module.to_bfloat16_except_pr_lc(to_float32=True)
+                self.module.custom_load_state_dict(dict(weights))
+                self.module.to_bfloat16_except_pr_lc()
             if self._float32:
                 self.module.float()
         if precision == "arc-fp8":
@@ -110,7 +113,7 @@ class ArcModel:
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, **_options: object) -> None:
-    from vortex.model.rotary import apply_rotary_emb_torch
+    from vortex.model.rotary import apply_rotary_emb_torch  # type: ignore[import-untyped]
 
     length = heads.shape[1]
     heads.copy_(apply_rotary_emb_torch(heads, cos[:length], sin[:length]))

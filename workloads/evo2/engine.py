@@ -109,7 +109,7 @@ class Engine:
 
 @cache  # every new stream would keep a cuBLAS workspace for good
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 class _Download:

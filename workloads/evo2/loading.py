@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from workloads.evo2.arc import ArcModel
 from workloads.evo2.architecture import Architecture
 from workloads.evo2.checkpoint import Tensors, read_checkpoint
 from workloads.evo2.engine import Engine
@@ -20,10 +21,15 @@ def load_model(
 ) -> Model:
     """`weights` is a checkpoint whose hash has been checked, or a seed for generated ones."""
     shape = Architecture.from_arc(architecture)
+    arcs = precision.startswith("arc-")
+    tensors: Tensors
     if isinstance(weights, Path):
-        return build_model(architecture, read_checkpoint(weights, shape), precision, device)
-    # Arc's loader holds all tensors beside its own copy, and two copies do not fit a small GPU.
-    tensors = SeededTensors(shape, weights, "cpu" if precision.startswith("arc-") else device)
+        tensors = read_checkpoint(weights, shape)
+        if arcs:  # its own loader also restores the file's FP8 state
+            return ArcModel(architecture, weights, precision, device)
+    else:
+        # Arc's loader holds all tensors beside its own copy, and a small GPU has room for one.
+        tensors = SeededTensors(shape, weights, "cpu" if arcs else device)
     return build_model(architecture, tensors, precision, device)
 
 
@@ -31,8 +37,6 @@ def build_model(
     architecture: Mapping[str, Any], tensors: Tensors, precision: Precision, device: str
 ) -> Model:
     if precision.startswith("arc-"):
-        from workloads.evo2.arc import ArcModel
-
         return ArcModel(architecture, tensors, precision, device)
     dtype = torch.float32 if device == "cpu" else torch.float16
     weights = prepare(Architecture.from_arc(architecture), tensors, device, dtype)

@@ -105,11 +105,12 @@ class Operations:
         """Also returns the modes after the last row. Each is pole * itself + the gated input."""
         gate, gated = _gates(rows, input_taps)
         lags = torch.arange(_SCAN_STEP + 1, device=rows.device)
-        powers = (weights.log_poles.T[:, None] * lags[:, None]).exp()  # (channel, lag, mode)
+        # (channel, lag, mode), and contiguous so that the products below run in one batch
+        powers = (weights.log_poles.T[:, None] * lags[:, None]).exp().contiguous()
         responses = powers * weights.residues.T[:, None]
         toeplitz = responses.sum(2)[:, lags[:, None] - lags].tril()
-        state, pieces = modes.T[..., None], []
-        for piece in gated.T[..., None].split(_SCAN_STEP, 1):
+        state, pieces = modes.T[..., None].contiguous(), []
+        for piece in torch.split(gated.T[..., None].contiguous(), _SCAN_STEP, 1):
             n = piece.shape[1]
             pieces.append(toeplitz[:, :n, :n] @ piece + responses[:, 1 : n + 1] @ state)
             state = powers[:, n, :, None] * state + powers[:, :n].mT @ piece.flip(1)
@@ -123,12 +124,11 @@ class Operations:
         cos, sin = cache.cos[start:end], cache.sin[start:end]
         cache.keys[0, :, start:end] = _rotate(keys, cos, sin)
         cache.values[0, :, start:end] = values
-        positions = torch.arange(end, device=rows.device)
         mixed = functional.scaled_dot_product_attention(
             (_rotate(queries, cos, sin) * weights.logit_scale[:, None, None])[None],
             cache.keys[:, :, :end],
             cache.values[:, :, :end],
-            attn_mask=positions <= positions[start:, None],
+            attn_mask=rows.new_full((len(rows), end), -torch.inf).triu_(start + 1),
             scale=1,
         )
         return self.operand(mixed[0].transpose(0, 1).flatten(1))

@@ -126,8 +126,8 @@ class _Reader:
 
     def block(self, index: int, kind: Kind) -> Block:
         at = f"blocks.{index}."
-        mixer = self.attention(at) if kind == "attention" else self.hyena(at, kind)
-        return Block(*mixer, self.mlp(at, gelu=index == 0))
+        first, mixer, last = self.attention(at) if kind == "attention" else self.hyena(at, kind)
+        return Block(first, mixer, last, self.mlp(at, gelu=index == 0))
 
     def mlp(self, at: str, gelu: bool) -> Mlp:
         both = torch.cat([self.read(at + "mlp.l1.weight"), self.read(at + "mlp.l2.weight")])
@@ -140,7 +140,7 @@ class _Reader:
 
     def attention(self, at: str) -> tuple[Input, Attention, Output]:
         heads, head_width = self.architecture.heads, self.architecture.head_width
-        stored = self.read(at + "inner_mha_cls.Wqkv.weight").unflatten(0, (heads, 3, head_width))
+        stored = self.read(at + "inner_mha_cls.Wqkv.weight").reshape(heads, 3, head_width, -1)
         # Rotation and the logits mix a head's channels, so those share one scale.
         first = self.input(at + "pre_norm.scale", stored.transpose(0, 1).flatten(0, 2), head_width)
         query_scale, key_scale, value_scale = first.matrix.scale.view(3, -1)
@@ -199,7 +199,7 @@ def _power_above(values: Tensor) -> Tensor:
 
 def _unweave(rows: Tensor) -> Tensor:
     """Rows 0, 3, 6..., then 1, 4, 7..., then 2, 5, 8..."""
-    return rows.unflatten(0, (-1, 3)).transpose(0, 1).flatten(0, 1)
+    return torch.unflatten(rows, 0, (-1, 3)).transpose(0, 1).flatten(0, 1)
 
 
 def _by_lag(filters: Tensor) -> Tensor:

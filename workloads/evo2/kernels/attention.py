@@ -3,6 +3,9 @@
 With two parts, each product is the three largest of the four products of parts.
 """
 
+# Triton compiles these functions itself, with types of its own.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

@@ -4,6 +4,9 @@ A program takes a block of channels through a span of time. In the short and lon
 owns its channels outright, and tuples of vectors keep their taps and state in its registers.
 """
 
+# Triton compiles these functions itself, with types of its own.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,8 @@
 """The MLP's first product and its gate in one kernel, so the two halves never reach memory."""
 
+# Triton compiles these functions itself, with types of its own.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

@@ -1,5 +1,8 @@
 """Kernels that take a row at a time and make a float16 operand of it."""
 
+# Triton compiles these functions itself, with types of its own.
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 
