@@ -24,11 +24,15 @@ class Span(NamedTuple):
     def to_line(self) -> str:
         return json.dumps(self._asdict(), separators=(",", ":")) + "\n"
 
+    @classmethod
+    def from_line(cls, line: str | bytes) -> "Span":
+        fields = json.loads(line)
+        return cls(fields["sequence"], list(map(Variant._make, fields["variants"])))
+
 
 def read_spans(path: Path) -> Iterator[Span]:
     with path.open() as lines:
-        for fields in map(json.loads, lines):
-            yield Span(fields["sequence"], [Variant(*variant) for variant in fields["variants"]])
+        yield from map(Span.from_line, lines)
 
 
 def first_variants(spans: Iterable[Span], count: int) -> Iterator[Span]:

@@ -18,8 +18,8 @@ from orchestrator.variants.reference import Piece, Reference
 MOST_MISMATCHED = 0.02
 _EXAMPLES = 3
 _ADVICE = (
-    "Wrong genome build? Give the reference that the variants were called against, "
-    "or pass --allow-mismatch to score only the rows that match."
+    "Wrong genome build? Give the reference that the variants were called against, with positions "
+    "from 1 and alleles on the plus strand, or pass --allow-mismatch to score the rows that match."
 )
 
 

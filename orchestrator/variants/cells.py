@@ -14,6 +14,8 @@ VARIANT_ID = (
     r"(?i)^(?P<chrom>[\w.]+)[:_\- ]+(?:g\.)?(?P<pos>\d[\d,]*)[:_\- ]?"
     r"(?P<ref>[ACGTN]+|-) ?(?:->|[>:_/\- ]) ?(?P<alt>[ACGTN]+|[-*]|<[\w:]+>)(?:_b3[78])?$"
 )
+# A long number, an rs number or HGVS: a variant that was mistyped, and not a title or a footnote.
+VARIANT_LIKE = r"\d{5}|\d,\d{3}|\brs\d|\b[cgmnpr]\.[\d*(A-Z-]|\d(del|ins|dup)|[ACGT]>"
 _GROUPED = r"^\d{1,3}([,.'\u2019_\s]\d{3})+([.,]0{1,2})?$"
 _SCIENTIFIC = r"^\d[.,](\d+)[eE]\+?(\d+)$"
 
@@ -44,7 +46,7 @@ def parse_positions(path: Path, batch: pl.DataFrame) -> pl.DataFrame:
     text = pl.col("pos")
     number = batch["pos"].cast(pl.Int64, strict=False)
     if number.null_count() > batch["pos"].null_count():
-        number = batch.select(_typed_position(text)).to_series()
+        number = batch.select(typed_position(text)).to_series()
         refuse_first(
             path,
             batch.filter(number.is_null(), ~is_missing(text)),
@@ -60,7 +62,7 @@ def refuse_first(path: Path, bad_rows: pl.DataFrame, column: str, problem: str) 
         raise InputError(f"{path}, line {line}: {str(value)[:60]!r} {problem}.")
 
 
-def _typed_position(text: pl.Expr) -> pl.Expr:
+def typed_position(text: pl.Expr) -> pl.Expr:
     ungrouped = text.str.replace(r"[.,]0{1,2}$", "").str.replace_all(r"\D", "")
     # A spreadsheet's 4.13E+07 has lost its last digits; 4.1276135E+07 has not.
     decimals = text.str.extract(_SCIENTIFIC, 1).str.strip_chars_end("0").str.len_bytes()

@@ -1,4 +1,4 @@
-"""Opening the user's files, and replacing them whole or not at all."""
+"""Opening the user's files."""
 
 import io
 import os
@@ -51,7 +51,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
             yield text
         except UnicodeDecodeError as error:
             raise InputError(
-                f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8', or .xlsx)."
+                f"{path} is not UTF-8 text. In Excel, save it as .xlsx or 'CSV UTF-8'. Or "
+                "convert it with `iconv -f WINDOWS-1252 -t UTF-8` (for 'Unicode Text', -f UTF-16)."
             ) from error
 
 
@@ -62,31 +63,3 @@ def starts_with(path: Path, *magic: bytes) -> bool:
 
 def damaged(path: Path, error: Exception) -> InputError:
     return InputError(f"{path} is damaged or cut short ({error}). Copy or export it again.")
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A private scratch file that becomes `path` only if the block finishes."""
-    scratch = path.with_name(f".{os.getpid()}.{path.name}")
-    try:
-        scratch.touch(mode=0o600)
-        yield scratch
-        with scratch.open("rb") as written:
-            os.fsync(written.fileno())
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
-
-
-@contextmanager
-def writing(path: Path) -> Iterator[BinaryIO]:
-    """Replaces `path`, in bgzip if its name says so, which both gzip and tabix read."""
-    with replacing(path) as scratch:
-        if path.suffix.lower() in (".gz", ".bgz"):
-            from pysam.libcbgzf import BGZFile  # slow to import, and reading a table needs none
-
-            with BGZFile(str(scratch.absolute()), "wb", None) as compressed:
-                yield cast(BinaryIO, compressed)
-        else:
-            with scratch.open("wb") as plain:
-                yield plain

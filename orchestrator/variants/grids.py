@@ -42,7 +42,7 @@ def _text_grid(path: Path) -> Grid:
             if separator not in readings:
                 readings[separator] = _head_rows(head, separator)
             if layout := find(path, readings[separator]):
-                return Grid(layout, _text_blocks(path, separator, layout.first_row))
+                return Grid(layout, _text_blocks(path, separator, layout))
     raise no_layout(path, chain(*readings.values()))
 
 
@@ -56,16 +56,16 @@ def _head_rows(lines: list[str], separator: str) -> Rows:
     return rows
 
 
-def _text_blocks(path: Path, separator: str, first_row: int) -> Iterator[pl.DataFrame]:
+def _text_blocks(path: Path, separator: str, layout: Layout) -> Iterator[pl.DataFrame]:
     with open_text(path) as text:
         above = csv.reader(text, delimiter=separator, skipinitialspace=True)
-        for _ in islice(above, first_row):
+        for _ in islice(above, layout.first_row):
             pass
         done = above.line_num
         while lines := text.readlines(BLOCK_BYTES):
             block = pl.Series(lines)
             if separator == " " or block.str.contains('"', literal=True).any():
-                ends, rows = _unquote(path, lines, text, separator, done)
+                ends, rows = _unquote(path, lines, text, separator, layout, done)
                 yield _block(ends, pl.Series(rows), _JOINER)
                 done = ends[-1]
             else:
@@ -74,7 +74,7 @@ def _text_blocks(path: Path, separator: str, first_row: int) -> Iterator[pl.Data
 
 
 def _unquote(
-    path: Path, lines: list[str], rest: TextIO, separator: str, done: int
+    path: Path, lines: list[str], rest: TextIO, separator: str, layout: Layout, done: int
 ) -> tuple[list[int], list[str]]:
     """Each row's last line and cells. A quoted cell may run on past `lines` into `rest`."""
     reader = csv.reader(chain(lines, rest), delimiter=separator, skipinitialspace=True, strict=True)
@@ -82,6 +82,9 @@ def _unquote(
     try:
         while reader.line_num < len(lines):
             rows.append(_JOINER.join(next(reader)))
+            below = rows[-1].split("\n")[1:]
+            if any(layout.holds_variant(line.split(separator)) for line in below):
+                raise csv.Error("it takes in the variants below it")
             ends.append(done + reader.line_num)
     except csv.Error as error:
         raise InputError(

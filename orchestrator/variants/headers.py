@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.errors import InputError
-from orchestrator.variants.cells import VARIANT_COLUMNS, VARIANT_ID
+from orchestrator.variants.cells import VARIANT_COLUMNS, VARIANT_ID, VARIANT_LIKE
 
 # Best first, spelled as `_plain` leaves them.
 _NAMES = {
@@ -17,8 +17,10 @@ _NAMES = {
     "alternatebase tumorseqallele2 variantallele alternate alternative obs",
 }
 _ID_NAMES = {"id", "variant", "variantid", "varid", "snp", "uploadedvariation", "hgvsg"}
-_BARE_VARIANT = re.compile(r"(?i)[\w.]+\t\d+\t([ACGTN]+|-)\t([ACGTN]+|-)")
+_END_NAMES = {"end", "endposition", "endpos", "stop"}
+_BARE_VARIANT = re.compile(r"(?i)[\w.]+\t\d[\d,.]*\t([ACGTN]+|-)\t([ACGTN,]+|-)")
 _VARIANT_ID = re.compile(VARIANT_ID)
+_MISTYPED_ID = re.compile(rf"\d{{3}}|{VARIANT_LIKE}")
 
 Rows = Sequence[Sequence[str]]
 
@@ -27,6 +29,24 @@ class Layout(NamedTuple):
     first_row: int  # of data, from 0
     header: Sequence[str]
     columns: dict[str, int]  # chrom, pos, ref and alt; or id
+
+    def holds_variant(self, row: Sequence[str]) -> bool:
+        cells = {role: row[at].strip() for role, at in self.columns.items() if at < len(row)}
+        if "id" in cells:
+            return bool(_VARIANT_ID.match(cells["id"][:500]))
+        return bool(_BARE_VARIANT.match("\t".join(cells.get(role, "") for role in VARIANT_COLUMNS)))
+
+    @property
+    def is_spdi(self) -> bool:
+        return "id" in self.columns and "spdi" in self.header[self.columns["id"]].lower()
+
+    @property
+    def end_column(self) -> int | None:
+        """The column that goes with `pos`, if that is a start."""
+        names = [_plain(name) for name in self.header]
+        if "pos" not in self.columns or not names[self.columns["pos"]].startswith("start"):
+            return None
+        return next((index for index, name in enumerate(names) if name in _END_NAMES), None)
 
 
 def named_layout(path: Path, rows: Rows) -> Layout | None:
@@ -40,7 +60,13 @@ def named_layout(path: Path, rows: Rows) -> Layout | None:
                     f"{path}: both {row[first]!r} and {row[rivals[0]]!r} could be the {role} "
                     "column. Rename or remove the one that does not go with your reference."
                 )
-        return Layout(number + 1, row, {role: found[0] for role, found in matches.items()})
+        layout = Layout(number + 1, row, {role: found[0] for role, found in matches.items()})
+        if any(map(layout.holds_variant, rows[:number])):
+            raise InputError(
+                f"{path} has variants above its header, which is row {number + 1}. Was it sorted "
+                "with them? Move the header to the top."
+            )
+        return layout
     return None
 
 
@@ -57,8 +83,7 @@ def inferred_layout(path: Path, rows: Rows) -> Layout | None:
             continue
         above = {n: rows[n][column] for n in filled[:place] if column < len(rows[n])}
         named = [n for n, cell in above.items() if _plain(cell) in _ID_NAMES]
-        # A cell with a long number in it is a mistyped id, not a header.
-        wordy = [n for n, cell in above.items() if cell and not re.search(r"\d{3}", cell)]
+        wordy = [n for n, cell in above.items() if cell and not _MISTYPED_ID.search(cell)]
         if headers := named or wordy:
             return Layout(headers[-1] + 1, rows[headers[-1]], {"id": column})
         header = ["id" if index == column else "" for index in range(width)]

@@ -37,6 +37,7 @@ class Flag(StrEnum):
 
 NOT_SCORED_YET = "not scored yet"
 CAVEAT = "uncalibrated rank, not a diagnosis"
+METHOD_COLUMN, METHOD_LINE = "scored_with", "##EVO2_SCORED_WITH="
 SKIP_TYPE = pl.Enum([reason.value for reason in Skip])
 
 

@@ -10,22 +10,12 @@ import polars as pl
 from orchestrator.errors import InputError, StudyError
 from orchestrator.variants import shards, store
 from orchestrator.variants.headers import distinct_names
-from orchestrator.variants.scored import DEFAULT_MARGIN, check_threshold, scored_rows
+from orchestrator.variants.scored import DEFAULT_MARGIN, scored_rows
 from orchestrator.variants.sources import open_source
 from orchestrator.variants.table_output import with_other_columns, write_table
 from orchestrator.variants.vcf import Vcf, is_vcf
-from orchestrator.variants.vcf_output import complete_header, write_vcf
+from orchestrator.variants.vcf_output import complete_header, score_definitions, write_vcf
 from workloads.spans import Span, read_spans
-
-__all__ = [
-    "DEFAULT_MARGIN",
-    "check_output",
-    "check_threshold",
-    "panel_spans",
-    "score_table",
-    "write_output",
-    "write_scores",
-]
 
 _VCF_NAME = re.compile(r"(?i)\.(vcf|vcf\.b?gz|bcf)$")
 _TABLE_NAME = re.compile(r"(?i)\.(tsv|csv|txt|tab)(\.b?gz)?$")
@@ -89,8 +79,12 @@ def write_output(
     threshold: float | None = None,
     *,
     margin: float = DEFAULT_MARGIN,
+    method: str | None = None,
 ) -> None:
-    """Reads `files`, as given to `prepare`, once more for the columns that the run never kept."""
+    """Reads `files`, as given to `prepare`, once more for the columns that the run never kept.
+
+    `method` names the model, window, strand and precision, for `compare` and `evaluate` to read.
+    """
     manifest = store.load_manifest(folder)
     lacking = manifest.prepared.variants - scores.drop_nulls()["id"].n_unique()
     if lacking:
@@ -104,9 +98,10 @@ def write_output(
         inputs = [(open_source(files[n]), rows[starts[n] : starts[n + 1]]) for n in members]
         source, scored = inputs[0]
         if isinstance(source, Vcf) and _VCF_NAME.search(target.name):
-            write_vcf(target, source, scored, manifest.every, threshold, margin)
+            definitions = score_definitions(threshold, margin, method)
+            write_vcf(target, source, scored, manifest.every, definitions)
         else:
-            write_table(target, with_other_columns(inputs, manifest.every))
+            write_table(target, with_other_columns(inputs, manifest.every, method))
 
 
 def panel_spans(folder: Path, ids: Sequence[int]) -> list[Span]:
@@ -123,7 +118,7 @@ def panel_spans(folder: Path, ids: Sequence[int]) -> list[Span]:
             kept = [
                 each._replace(id=new_ids[each.id]) for each in span.variants if each.id in new_ids
             ]
-            panel += shards.narrow(span, kept, shards.margin(manifest.window))
+            panel += shards.narrow(span, kept, shards.flank(manifest.window))
     return panel
 
 

@@ -13,7 +13,11 @@ from orchestrator.variants.files import open_bytes
 _READ_BYTES = 1 << 20
 _BASES = bytes(byte & ~32 if byte in b"ACGTacgt" else ord("N") for byte in range(256))
 _SPAN = r"(?P<name>\S+):(?P<first>\d[\d,]*)-(?P<last>\d[\d,]*)"
-_REGION_HEADERS = [re.compile(rf"^{_SPAN}(\s|$)"), re.compile(rf"\srange={_SPAN}")]
+_REGION_HEADERS = [
+    re.compile(rf"^{_SPAN}(\s|$)"),
+    re.compile(rf"\srange={_SPAN}"),
+    re.compile(r"^chromosome:[^:]*:(?P<name>[^:]+):(?P<first>\d+):(?P<last>\d+):1$"),
+]
 _ENSEMBL_HEADER = re.compile(r"\schromosome:[^:]*:[^:]+:(\d+):(\d+):1")
 
 

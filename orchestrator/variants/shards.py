@@ -1,6 +1,5 @@
 """Writes the spans that go to the machines, and splits them into shards of equal work."""
 
-import json
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import islice, pairwise
@@ -26,15 +25,16 @@ class _Written(NamedTuple):
     bases: int
 
 
-def margin(window: int) -> int:
+def flank(window: int) -> int:
+    """The bases of reference that a variant needs on each side."""
     return window // 2 + _SLACK
 
 
-def cut_spans(sequence: str | bytearray, variants: pl.DataFrame, margin: int) -> Iterator[Span]:
-    """The stretches of `sequence` within `margin` of the variants, which are sorted by offset."""
+def cut_spans(sequence: str | bytearray, variants: pl.DataFrame, flank: int) -> Iterator[Span]:
+    """The stretches of `sequence` within `flank` of the variants, which are sorted by offset."""
     offset = pl.col("offset")
-    start = (offset - margin).clip(lower_bound=0)
-    end = (offset + pl.col("ref").str.len_bytes()).cum_max() + margin
+    start = (offset - flank).clip(lower_bound=0)
+    end = (offset + pl.col("ref").str.len_bytes()).cum_max() + flank
     stretch = (offset - offset.first()) // SPAN_BASES
     opens = ((start > end.shift()) | (stretch > stretch.shift())).fill_null(True)
     placed = variants.with_columns(start=pl.when(opens).then(start).forward_fill(), end=end)
@@ -48,11 +48,11 @@ def cut_spans(sequence: str | bytearray, variants: pl.DataFrame, margin: int) ->
         yield Span(text, list(map(Variant._make, islice(rows, count))))
 
 
-def narrow(span: Span, variants: list[Variant], margin: int) -> Iterator[Span]:
+def narrow(span: Span, variants: list[Variant], flank: int) -> Iterator[Span]:
     """What some of a span's variants need of it."""
     if variants:
         yield from cut_spans(
-            span.sequence, pl.DataFrame(variants, Variant._fields, orient="row"), margin
+            span.sequence, pl.DataFrame(variants, Variant._fields, orient="row"), flank
         )
 
 
@@ -61,7 +61,7 @@ class ShardWriter:
 
     def __init__(self, folder: Path, window: int) -> None:
         self.variants = 0
-        self._folder, self._margin = folder, margin(window)
+        self._folder, self._flank = folder, flank(window)
         self._unsplit = folder / "spans.unsplit"
         self._unsplit.write_bytes(b"")
         self._written: list[_Written] = []
@@ -73,7 +73,7 @@ class ShardWriter:
         self.variants += variants.height
         self._site_sizes.append(variants["offset"].unique_counts().cast(pl.Int64).to_numpy())
         with self._unsplit.open("a") as lines:
-            for span in cut_spans(sequence, numbered, self._margin):
+            for span in cut_spans(sequence, numbered, self._flank):
                 lines.write(span.to_line())
                 self._written.append(_describe(span))
 
@@ -125,11 +125,10 @@ class ShardWriter:
             if not inner:
                 yield span, line
                 continue
-            fields = json.loads(line)
-            whole = Span(fields["sequence"], list(map(Variant._make, fields["variants"])))
+            whole = Span.from_line(line)
             for first, end in pairwise([span.first_id, *inner, span.end_id]):
                 kept = whole.variants[first - span.first_id : end - span.first_id]
-                for part in narrow(whole, kept, self._margin):
+                for part in narrow(whole, kept, self._flank):
                     yield _describe(part), part.to_line().encode()
 
 

@@ -56,5 +56,6 @@ def check_row_count(path: Path, rows: int) -> None:
     if rows > MOST_ROWS:
         raise InputError(
             f"{path} takes the input past the limit of {MOST_ROWS:,} rows. Split it into several "
-            "runs, or drop gVCF blocks first (bcftools view --min-ac 1)."
+            "runs, or drop gVCF blocks first (bcftools view --min-ac 1). For a --baseline, "
+            "index it with tabix."
         )

@@ -6,7 +6,7 @@ import polars as pl
 from pydantic import BaseModel, ValidationError
 
 from orchestrator.errors import InputError
-from orchestrator.variants.files import replacing
+from orchestrator.files import write_whole
 from orchestrator.variants.prepared import Prepared
 
 VERSION = 1
@@ -24,8 +24,7 @@ class Manifest(BaseModel):
 def save(folder: Path, manifest: Manifest, rows: pl.DataFrame) -> None:
     """The manifest goes last: a folder that has one is complete."""
     rows.write_parquet(folder / _ROWS_FILE)
-    with replacing(folder / _MANIFEST_FILE) as scratch:
-        scratch.write_text(manifest.model_dump_json(indent=1))
+    write_whole(folder / _MANIFEST_FILE, manifest.model_dump_json(indent=1))
 
 
 def load_manifest(folder: Path) -> Manifest:

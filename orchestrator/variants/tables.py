@@ -9,13 +9,14 @@ import polars as pl
 from orchestrator.errors import InputError
 from orchestrator.variants.cells import (
     VARIANT_COLUMNS,
-    VARIANT_ID,
+    VARIANT_LIKE,
     as_allele,
     has_failed,
     is_missing,
     parse_positions,
     refuse_first,
 )
+from orchestrator.variants.conventions import place_by_ends, place_ids, split_ids
 from orchestrator.variants.grids import read_grid
 from orchestrator.variants.headers import distinct_names
 
@@ -23,7 +24,7 @@ from orchestrator.variants.headers import distinct_names
 def read_table(path: Path) -> pl.DataFrame:
     """`chrom`, `pos`, `ref` and `alt`, then the other columns as text. Empty cells are null."""
     table = Table(path)
-    rows = pl.concat(table.batches()).drop_nulls(VARIANT_COLUMNS)
+    rows = pl.concat(table.batches())
     return pl.DataFrame(rows.select(VARIANT_COLUMNS).to_dict() | table.other_columns(rows))
 
 
@@ -40,6 +41,7 @@ class Table:
         self._blocks = chain([first], blocks)
         self._roles = layout.columns
         self._header = layout.header
+        self._is_spdi, self._end_column = layout.is_spdi, layout.end_column
         self._width = len(layout.header)
         self._kept = [
             index
@@ -80,20 +82,27 @@ class Table:
             batch = batch.with_columns(
                 as_allele(pl.col("ref", "alt")), pl.col("chrom").str.strip_suffix(".0")
             )
-            yield parse_positions(self.path, batch)
+            yield self._placed(parse_positions(self.path, batch))
+
+    def _placed(self, batch: pl.DataFrame) -> pl.DataFrame:
+        if "id" in self._roles:
+            return place_ids(self.path, batch, str(self._roles["id"]), self._is_spdi)
+        if self._end_column is not None:
+            return place_by_ends(self.path, batch, str(self._end_column))
+        return batch
 
     def _variant(self) -> list[pl.Expr]:
         if "id" in self._roles:
-            return [_column(self._roles["id"]).str.extract_groups(VARIANT_ID).struct.unnest()]
+            return [split_ids(_column(self._roles["id"]), self._is_spdi)]
         return [_column(index).alias(role) for role, index in self._roles.items()]
 
     def _is_data(self) -> pl.Expr:
         """False for blank rows, comments, footnotes and the header repeated."""
         first, *rest = map(_column, self._kept)
         no_variant = pl.col("pos").is_null()
-        # A long number, or one word among ids, is more likely a mistyped variant than a footnote.
+        # One word among ids is more likely a mistyped variant than a footnote.
         is_words = first.str.contains(" ") | pl.lit(self._kept[0] != self._roles.get("id"))
-        is_note = is_words & ~first.str.contains(r"\d{5}|\d,\d{3}")
+        is_note = is_words & ~first.str.contains(VARIANT_LIKE)
         alone = pl.all_horizontal(cell.is_null() for cell in rest or [first])
         blank = alone & no_variant & (first.is_null() | is_note)
         comment = first.str.starts_with("#") & (

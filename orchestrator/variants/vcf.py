@@ -45,14 +45,19 @@ def declared(header: list[str], kind: str, key: str) -> dict[str, str]:
 
 
 @contextmanager
-def htslib_reading(path: Path) -> Iterator[pysam.VariantFile]:
+def quiet_htslib() -> Iterator[None]:
     verbosity = pysam.set_verbosity(0)
     try:
-        # An open file, because htslib would treat some names as URLs.
-        with path.open("rb") as stream, pysam.VariantFile(stream) as records:
-            yield records
+        yield
     finally:
         pysam.set_verbosity(verbosity)
+
+
+@contextmanager
+def htslib_reading(path: Path) -> Iterator[pysam.VariantFile]:
+    # An open file, because htslib would treat some names as URLs.
+    with quiet_htslib(), path.open("rb") as stream, pysam.VariantFile(stream) as records:
+        yield records
 
 
 class Vcf:

@@ -5,13 +5,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import polars as pl
-import pysam
+from pysam import bcftools
 
 from orchestrator.errors import InputError
-from orchestrator.variants.files import replacing, writing
-from orchestrator.variants.notes import CAVEAT
+from orchestrator.variants.notes import CAVEAT, METHOD_LINE
 from orchestrator.variants.scored import reread
 from orchestrator.variants.vcf import FIXED_COLUMNS, Vcf, declared, htslib_reading
+from orchestrator.variants.writing import replacing, writing
 
 # For each column of scores.tsv: the INFO field, its type and its description.
 _FIELDS = {
@@ -30,14 +30,14 @@ _OURS = "|".join(name for name, _, _ in _FIELDS.values())
 
 
 def write_vcf(
-    path: Path, source: Vcf, rows: pl.DataFrame, every: int, threshold: float | None, margin: float
+    path: Path, source: Vcf, rows: pl.DataFrame, every: int, definitions: list[str]
 ) -> None:
     as_bcf = path.suffix.lower() == ".bcf"
     original = complete_header(source.path) if as_bcf else source.header
 
     def write_text(target: Path) -> None:
         with writing(target) as output:
-            header = _header(original, rows, threshold, margin)
+            header = _header(original, rows, definitions)
             output.write("".join(f"{line}\n" for line in header).encode())
             for batch, scored in reread(source, rows, every):
                 output.write(_records(batch, scored).encode())
@@ -48,12 +48,21 @@ def write_vcf(
     with replacing(path) as scratch, TemporaryDirectory(prefix=".", dir=path.parent) as folder:
         text = Path(folder) / "scored.vcf"
         write_text(text)
-        with (
-            htslib_reading(text) as records,
-            pysam.VariantFile(str(scratch.absolute()), "wb", header=records.header) as output,
-        ):
-            for record in records:
-                output.write(record)
+        # Not through pysam's own writer, which adds and removes END.
+        source_name, target_name = str(text.absolute()), str(scratch.absolute())
+        bcftools.view("--no-version", "-Ob", "-o", target_name, source_name, catch_stdout=False)
+
+
+def score_definitions(threshold: float | None, margin: float, method: str | None) -> list[str]:
+    """The header lines that say what the scores are."""
+    lines = [
+        f'##INFO=<ID={name},Number=A,Type={kind},Description="{description}">'.format(
+            threshold=threshold, margin=margin
+        )
+        for name, kind, description in _FIELDS.values()
+        if threshold is not None or "{threshold}" not in description
+    ]
+    return [*lines, METHOD_LINE + " ".join(method.split())] if method else lines
 
 
 def complete_header(path: Path) -> list[str]:
@@ -71,11 +80,9 @@ def complete_header(path: Path) -> list[str]:
         ) from error
 
 
-def _header(
-    original: list[str], rows: pl.DataFrame, threshold: float | None, margin: float
-) -> Iterator[str]:
+def _header(original: list[str], rows: pl.DataFrame, definitions: list[str]) -> Iterator[str]:
     *meta, columns = original
-    earlier = tuple(f"##INFO=<ID={name}," for name, _, _ in _FIELDS.values())
+    earlier = METHOD_LINE, *(f"##INFO=<ID={name}," for name, _, _ in _FIELDS.values())
     if not (meta and meta[0].startswith("##fileformat=")):
         yield "##fileformat=VCFv4.2"
     yield from (line for line in meta if not line.startswith(earlier))
@@ -83,10 +90,7 @@ def _header(
     for contig in rows["chrom"].unique(maintain_order=True):
         if contig not in contigs:
             yield f"##contig=<ID={contig}>"
-    for column, (name, kind, description) in _FIELDS.items():
-        if column in rows.columns:
-            described = description.format(threshold=threshold, margin=margin)
-            yield f'##INFO=<ID={name},Number=A,Type={kind},Description="{described}">'
+    yield from definitions
     yield columns
 
 

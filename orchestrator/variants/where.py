@@ -25,6 +25,7 @@ _SYNONYMS = {"&&": "and", "&": "and", "||": "or", "|": "or", "=": "==", "!": "no
 _ORDERINGS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _SYNTAX = {*_ORDERINGS, "==", "!=", "~", "(", ")", ",", "and", "or", "not", "is", "in", ""}
 _VALUE = pl.element()
+_UNSET = ["0", "0.0", "false", "no"]  # a flag, as tables write it
 
 
 class Condition:
@@ -103,7 +104,7 @@ class Condition:
             if self._take(symbol):
                 self._numeric[name] = values
                 return any_value(compare(as_number(_VALUE), self._number()))
-        return present
+        return any_value(~_VALUE.str.to_lowercase().is_in(_UNSET)).fill_null(False)
 
     def _field(self) -> str:
         name = self._words("a column or INFO field")

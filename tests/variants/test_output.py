@@ -98,6 +98,18 @@ def test_bcftools_reads_the_scores_and_genotypes(lab, require, monkeypatch, name
     assert not list(lab.root.glob(".*"))
 
 
+def test_bcf_neither_gains_nor_loses_an_end(lab, require):
+    require("bcftools")
+    records = [("17", 1001, "G", "A,<NON_REF>"), ("17", 1002, "C", "<*>", ".", "END=1002")]
+    lab.prepare(vcf(records, 'INFO=<ID=END,Number=1,Type=Integer,Description="End">'))
+    path = write(lab, "out.bcf")
+    lab.prepare(path)
+    for file in (path, write(lab, "again.vcf")):
+        lines = subprocess.check_output(["bcftools", "view", "-H", file], text=True).splitlines()
+        assert ["END=" in line for line in lines] == [False, True]
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
 def test_scoring_an_output_again_replaces_its_scores(lab):
     lab.prepare(FAMILY)
     expected = write(lab, "expected.vcf").read_text()

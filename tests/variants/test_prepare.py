@@ -146,7 +146,7 @@ def test_shards_change_no_score_and_split_no_site(lab, monkeypatch, count):
         ids += [variant.id for span in spans for variant in span.variants]
         sites += sum(len({variant.offset for variant in span.variants}) for span in spans)
         assert shard.bases == sum(len(span.sequence) for span in spans)
-        assert max(len(span.sequence) for span in spans) <= 300 + 2 * shards.margin(WINDOW)
+        assert max(len(span.sequence) for span in spans) <= 300 + 2 * shards.flank(WINDOW)
     assert (ids, sites) == (list(range(prepared.variants)), 40)
     work = [2 * shard.sites + shard.variants for shard in prepared.shards]
     assert max(abs(each - sum(work) / len(work)) for each in work) <= 5

@@ -17,6 +17,7 @@ REFERENCES = {
     "bedtools region": fasta({"chr17:400-900": REGION}),
     "UCSC region": fasta({"hg19_dna range=chr17:401-900 5'pad=0 strand=+": REGION}),
     "Ensembl region": fasta({"17 dna:chromosome chromosome:GRCh37:17:401:900:1": REGION}),
+    "Ensembl REST": fasta({"chromosome:GRCh37:17:401:900:1": REGION}),
     "overlapping regions": fasta({"17:491-900": REGION[90:], "17:401-510": REGION[:110]}),
 }
 

@@ -56,6 +56,12 @@ def test_where_keeps_the_matching_rows(lab, text, condition, expected):
     assert kept(lab) == expected
 
 
+def test_a_flag_in_a_table_can_be_false(lab):
+    rows = [(*snv(100 + n), cell) for n, cell in enumerate(["TRUE", "FALSE", 0, 1, "no", ""])]
+    lab.prepare(tsv(rows, "chrom pos ref alt de_novo"), where=("de_novo",))
+    assert kept(lab) == [0, 3]
+
+
 def test_rows_that_where_cannot_judge_are_counted_apart(lab):
     prepared = lab.prepare(TABLE, where=("AF < 0.01", "chrom == 17"))
     assert prepared.skipped == {"excluded by --where": 2, "no value for --where": 1}

@@ -76,6 +76,21 @@ def test_an_id_column_gives_the_variant(lab, variant, chrom, layout):
     assert table[:, :4].rows() == [(chrom, 41276135, "T", "G")]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Canonical SPDI\nNC_000017.10:8::GG\nNC_000017.10:4:A:C\nNC_000017.10:19:T:\n",
+        "#Uploaded_variation\n17_9_-/GG\n17_5_A/C\n17_20_T/-\n",
+        "chr,start,end,ref,alt\n17,9,8,-,GG\n17,5,5,A,C\n17,20,20,T,-\n",  # Ensembl
+        "chr,start,end,ref,alt\n17,8,8,-,GG\n17,5,5,A,C\n17,20,20,T,-\n",  # ANNOVAR
+        "chr,start,end,ref,alt\n17,8,9,-,GG\n17,5,,A,C\n17,20,20,T,-\n",  # MAF
+    ],
+)
+def test_each_way_of_counting_gives_the_same_places(lab, text):
+    table = read_table(lab.write("v.txt", text))
+    assert table[:, 1:4].rows() == [(8, "-", "GG"), (5, "A", "C"), (20, "T", "-")]
+
+
 def test_a_missing_score_is_not_taken_for_an_allele(lab):
     table = read_table(lab.write("v.csv", "v,revel\n17:5:A>C,0.5\n17:6:A>C,NA\n"))
     assert table.select("pos", "alt", "revel").rows() == [(5, "C", "0.5"), (6, "C", "NA")]
@@ -135,7 +150,14 @@ def test_a_second_sheet_of_variants_is_not_ignored(tmp_path):
         ("id\nrs80357906\n17:5:A>C\n", "line 2: 'rs80357906' is not a variant id"),
         ("17:41276135:T>?\n17:5:A>C\n", "line 1: .* is not a variant id"),
         ("id,gene\n17:5:A>C,x\nrs80357906,\n", "line 3: 'rs80357906' is not a variant id"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        ("id\n17:5:A>C\nBRCA1 c.68_69del\n", "line 3: 'BRCA1 c.68_69del' is not a variant id"),
+        ("BRCA1 c.68_69del\n17:5:A>C\n", "line 1: 'BRCA1 c.68_69del' is not a variant id"),
+        ("".join(sorted(CLEAN.splitlines(True), key=str.lower)), "variants above its header"),
+        (CLEAN.replace("BRCA1", '"').replace("C,\n", 'C,"\n'), "line 2: .* variants below it"),
+        ('id\tnote\n17:5:A>C\t"a\n17:6:A>C\t5"\n', "line 2: .* variants below it"),
+        ("chrom,start,end,ref,alt\n17,4,5,A,C\n", "line 2: '4' .* starts count from 0"),
+        ("id\nNC_000017.10:41276134:T:G\n", "line 2: .* may be SPDI"),
+        (CLEAN.encode("utf-16"), "not UTF-8.*iconv"),
         (gzip.compress(CLEAN.encode())[:-12], "cut short"),
         (b"PK\x03\x04 not a workbook", "as a workbook"),
     ],
