@@ -8,10 +8,11 @@ from tempfile import TemporaryDirectory
 import polars as pl
 
 from orchestrator.analysis import tabix
-from orchestrator.analysis.columns import Columns, listed, word
+from orchestrator.analysis.columns import Columns, listed, with_variants, word
 from orchestrator.analysis.labels import Labels
 from orchestrator.errors import InputError
 from orchestrator.variants.cells import VARIANT_COLUMNS
+from orchestrator.variants.sources import check_size
 from orchestrator.views.terminal import count
 
 SYNTAX = "[NAME=]FILE[:COLUMN][:higher|:lower]"
@@ -48,6 +49,7 @@ def read_baseline(text: str, variants: pl.DataFrame) -> Baseline:
     """`text` follows `SYNTAX`. Of an indexed file, only the rows at `variants` are read."""
     name, path, column, direction = _parse(text)
     if not (index := tabix.index_of(path)):
+        check_size([path])
         return _chosen(name, Columns(path), column, direction)
     with TemporaryDirectory() as scratch:
         part = Path(scratch) / "part.tsv"
@@ -106,13 +108,14 @@ def _usual_direction(column: str) -> str:
 
 def _baseline(name: str, columns: Columns, column: str, direction: str) -> Baseline:
     values = _spliceai(columns, column) if column == "SpliceAI" else None
-    values = (columns.numbers(column) if values is None else values).drop_nulls("value")
+    values, ignored = with_variants(columns.numbers(column) if values is None else values, name)
+    values = values.drop_nulls("value")
     value = pl.col("value") if direction == "higher" else -pl.col("value")
     rows = values.group_by(VARIANT_COLUMNS).agg(value.max())
     note = f"{name}: column {column!r} of {columns.path.name}; {direction} is more damaging."
     if repeats := len(values) - len(rows):
         note += f" With {count(repeats, 'row')} repeating a variant, the most damaging counts."
-    return Baseline(name, rows, [note])
+    return Baseline(name, rows, [note, *ignored])
 
 
 def _spliceai(columns: Columns, column: str) -> pl.DataFrame | None:

@@ -9,9 +9,11 @@ import polars as pl
 from orchestrator.errors import InputError
 from orchestrator.variants.cells import VARIANT_COLUMNS, as_number, is_missing
 from orchestrator.variants.contigs import contig_key
+from orchestrator.variants.notes import METHOD_COLUMN, METHOD_LINE
 from orchestrator.variants.sources import allele_batches
 from orchestrator.variants.tables import read_table
 from orchestrator.variants.vcf import Vcf, declared, is_vcf
+from orchestrator.views.terminal import count
 
 VARIANT_NAME = pl.format("{}:{}:{}>{}", *VARIANT_COLUMNS).alias("variant")
 _LARGEST = 1e100  # past any score, and safe to subtract and to square
@@ -38,7 +40,10 @@ class Columns:
         return found[0]
 
     def text(self, **wanted: str) -> pl.DataFrame:
-        """The variant, then each column that is wanted, under its keyword."""
+        """The variant, then each column that is wanted, under its keyword.
+
+        A row that lacks part of its variant is kept, for the caller to count.
+        """
         if isinstance(self._source, Vcf):
             rows = _info_fields(self._source, wanted)
         else:
@@ -49,20 +54,41 @@ class Columns:
             contig_key(pl.col("chrom")), pl.col("ref", "alt").str.to_uppercase()
         )
 
+    def methods(self) -> list[str]:
+        """What `study score -o` said that it scored with."""
+        if isinstance(self._source, Vcf):
+            lines = (line for line in self._source.header if line.startswith(METHOD_LINE))
+            return [line.removeprefix(METHOD_LINE) for line in lines]
+        column = self._source.get_column(METHOD_COLUMN, default=pl.Series())
+        return column.drop_nulls().unique().sort().to_list()
+
     def numbers(self, name: str) -> pl.DataFrame:
-        """The variant and `value`, which is null where the cell says that there is none."""
+        """The variant and `value`, which is null where the cell says that there is none.
+
+        A list, such as dbNSFP's with a value for each transcript, gives a row for each value.
+        """
         rows = self.text(cell=name)
         value = rows["cell"].cast(pl.Float64, strict=False).fill_nan(None)
         if value.null_count() > rows["cell"].null_count():
+            separator = "," if isinstance(self._source, Vcf) else ";"
+            rows = rows.with_columns(pl.col("cell").str.split(separator)).explode("cell")
             value = rows.select(_typed_numbers(pl.col("cell"))).to_series()
         odd = rows.filter((value.is_null() & rows["cell"].is_not_null()) | (value.abs() > _LARGEST))
         if len(odd := odd.filter(~is_missing(pl.col("cell")))):
-            variant, cell = odd.select(VARIANT_NAME, "cell").row(0)
+            variant, cell = odd.select(VARIANT_NAME.fill_null("a row"), "cell").row(0)
             raise InputError(
                 f"{self.path}: the {name} of {variant:.60} is {cell[:40]!r}. Write a finite "
                 "number with a decimal point, or leave the cell empty."
             )
         return rows.select(VARIANT_COLUMNS, value=value)
+
+
+def with_variants(rows: pl.DataFrame, name: str) -> tuple[pl.DataFrame, list[str]]:
+    """The rows that name a whole variant, and a note if any does not."""
+    whole = rows.drop_nulls(VARIANT_COLUMNS)
+    lacking = len(rows) - len(whole)
+    note = f"{name}: ignored {count(lacking, 'row')} with no contig, position or allele."
+    return whole, [note] if lacking else []
 
 
 def word(text: str) -> str:
@@ -97,4 +123,4 @@ def _info_fields(vcf: Vcf, wanted: dict[str, str]) -> pl.DataFrame:
         cells = {key: fields[f"INFO/{name}"].list.join(",") for key, name in wanted.items()}
         filled = {key: pl.when(cell != "").then(cell) for key, cell in cells.items()}
         parts.append(batch.select(VARIANT_COLUMNS, **filled))
-    return pl.concat(parts).drop_nulls(VARIANT_COLUMNS)
+    return pl.concat(parts)

@@ -15,7 +15,6 @@ from orchestrator.analysis.metrics import Floats
 from orchestrator.analysis.scores import ScoreSet
 from orchestrator.analysis.thresholds import Threshold, missing, thresholds
 from orchestrator.variants.cells import VARIANT_COLUMNS
-from orchestrator.variants.scored import check_threshold
 from orchestrator.views.terminal import count
 
 TOP = 50
@@ -78,8 +77,6 @@ def compare(
     given: Sequence[float] = (),
 ) -> Comparison:
     """`given` are thresholds to try besides those that the labels set on `first`."""
-    for threshold in given:
-        check_threshold(threshold)
     rows = _shared(first.rows, second.rows)
     one, other = rows["first"].to_numpy(), rows["second"].to_numpy()
     differences = _differences(one, other) if len(rows) else Differences()

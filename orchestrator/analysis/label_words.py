@@ -17,7 +17,12 @@ _HARMLESS = re.compile(
 )
 _UNCERTAIN = re.compile(
     r"vo?us|(variantof)?(uncertain|unknown).*|conflicting.*|not(provided|classified)|unclassified"
-    r"|absent|indeterminate"
+    r"|absent|indeterminate|no(classification|interpretation).*"
+)
+# What ClinVar adds to a classification, or gives in place of one.
+_ASIDE = re.compile(
+    r"lowpenetrance|(likely|established|uncertain)riskallele|riskfactor|drugresponse|protective"
+    r"|association(notfound)?|affects|conferssensitivity|other"
 )
 
 
@@ -36,7 +41,7 @@ def classify(
         word = _word(value)
         if word in named:
             classes[value] = named[word]
-        elif (positive and negative) or _UNCERTAIN.fullmatch(word):
+        elif (positive and negative) or _is_undecided(value):
             classes[value] = None
         elif positive:
             # With `--positive pathogenic`, `likely pathogenic` must not pass for benign.
@@ -54,7 +59,24 @@ def classify(
 
 def usual(value: str) -> bool | None:
     """What the value means, if it is one of the usual words."""
-    word = _word(value)
+    meanings = set(map(_meaning, _terms(value)))
+    return meanings.pop() if len(meanings) == 1 else None
+
+
+def _is_undecided(value: str) -> bool:
+    """Whether it is made of usual words that are uncertain, or that disagree."""
+    known = all(_meaning(term) is not None or _UNCERTAIN.fullmatch(term) for term in _terms(value))
+    return (known and usual(value) is None) or bool(_UNCERTAIN.fullmatch(_word(value)))
+
+
+def _terms(value: str) -> list[str]:
+    """The words of `Pathogenic/Likely_pathogenic|risk_factor` that classify."""
+    has_letters = re.search(r"[^\W\d_]", value)
+    words = map(_word, re.split(r"[|;,/&]", value) if has_letters else [value])
+    return [word for word in words if not _ASIDE.fullmatch(word)]
+
+
+def _meaning(word: str) -> bool | None:
     return True if _DAMAGING.fullmatch(word) else False if _HARMLESS.fullmatch(word) else None
 
 

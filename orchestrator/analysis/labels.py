@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from orchestrator.analysis.columns import Columns, listed
+from orchestrator.analysis.columns import Columns, listed, with_variants
 from orchestrator.analysis.label_words import classify
 from orchestrator.config.sources import Download, locate, on_hand
 from orchestrator.config.study import Study
@@ -24,9 +24,12 @@ _CONSEQUENCE_NAMES = ("consequence", "molecular consequence", "mc", "variant cla
 _MISSENSE = r"(?i)missense|non.?synonymous"
 _CODING = (
     r"(?i)missense|synonymous|silent|nonsense|nonstop|stop.?(gain|los|retain)|start.?(los|retain)"
-    r"|frame.?shift|in.?frame|protein.altering|^coding"
+    r"|frame.?shift|in.?frame|protein.altering|initiator.codon|translation.start|^coding"
+    r"|\bcoding.sequence"
 )
-_NONCODING = r"(?i)intron|splic|utr|stream|flank|intergenic|non.?coding|regulatory|promoter"
+_NONCODING = (
+    r"(?i)intron|splic|utr|stream|flank|intergenic|non.?coding|regulatory|promoter|^(igr|rna)$"
+)
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ def read_labels(
     column = columns.named(column) if column else _label_column(columns)
     consequence = columns.called(*_CONSEQUENCE_NAMES)
     every = columns.text(label=column, **({"consequence": consequence[0]} if consequence else {}))
+    every, ignored = with_variants(every, "Labels")
     label = pl.col("label")
     meant = label.is_in([*positive, *negative]) | ((label == "-") & (label == "+").any())
     filled = every.filter(~is_missing(label) | meant)
@@ -61,6 +65,7 @@ def read_labels(
     )
     rows = distinct.filter("agreed").drop("agreed").sort(VARIANT_COLUMNS)
     notes = [f"Labels: column {column!r} of {path.name}. {_reading(classes, counts)}".strip()]
+    notes += ignored
     neither = len(rows.filter(~pl.col("coding"), ~pl.col("noncoding"))) if subsets else 0
     for number, noun, note in (
         (len(every) - len(filled), "row", "ignored {} with no label"),

@@ -1,12 +1,13 @@
 """A set of scores, from a file or a run."""
 
+import re
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import polars as pl
 
-from orchestrator.analysis.columns import VARIANT_NAME, Columns, listed, may_repeat
+from orchestrator.analysis.columns import VARIANT_NAME, Columns, listed, may_repeat, with_variants
 from orchestrator.analysis.receipts import read_receipt
 from orchestrator.errors import InputError
 from orchestrator.runs.results import SCORES_FILE, Receipt
@@ -15,6 +16,7 @@ from orchestrator.views.terminal import count
 
 # Ours, ours in a VCF, and the names in Arc's notebook.
 DELTA_NAMES = ("delta", "EVO2_DELTA", "evo2_delta_score", "delta_score")
+_METHOD = re.compile(r"(.+), window (\d+), (forward|both) strands?, precision ([^,]+)(, random)?.*")
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,17 @@ class Method:
             random_weights=receipt["random_weights"],
         )
 
+    @classmethod
+    def parse(cls, text: str) -> "Method | None":
+        if not (found := _METHOD.fullmatch(text)):
+            return None
+        model, window, strand, precision, random = found.groups()
+        return cls(model, int(window), strand, precision, random_weights=bool(random))
+
     def __str__(self) -> str:
         strands = "both strands" if self.strand == "both" else f"{self.strand} strand"
-        return f"{self.model}, window {self.window}, {strands}, precision {self.precision}"
+        random = ", random weights" * self.random_weights
+        return f"{self.model}, window {self.window}, {strands}, precision {self.precision}{random}"
 
 
 @dataclass(frozen=True)
@@ -60,22 +70,31 @@ def read_scores(path: Path, name: str | None = None) -> ScoreSet:
             f"{file} has no scores: a table needs a `delta` column, and a VCF the EVO2_DELTA field "
             f"that `study score` writes. It has {listed(columns.names)}."
         )
-    every = columns.numbers(found[0]).rename({"value": "delta"})
+    every, notes = with_variants(columns.numbers(found[0]).rename({"value": "delta"}), name)
     scored = every.drop_nulls("delta")
     rows = _once_each(file, scored) if may_repeat(scored) else scored
-    notes = []
     if unscored := len(every) - len(scored):
         notes.append(f"{name}: ignored {count(unscored, 'row')} with no score.")
     if repeats := len(scored) - len(rows):
         notes.append(f"{name}: ignored {count(repeats, 'row')} repeating a variant and its score.")
     receipt = read_receipt(file.parent) if file.name == SCORES_FILE else None
     if not receipt:
-        return ScoreSet(name, rows, notes=notes)
+        return ScoreSet(name, rows, _stated_method(columns), notes=notes)
     if not receipt["complete"]:
         notes.append(f"{name} is not complete: {'; '.join(receipt['problems']) or 'unfinished'}.")
     scoring = receipt.get("scoring")
     unfinished = scoring["variants"] - scoring["scored"] if scoring else 0
     return ScoreSet(name, rows, Method.of(receipt), unfinished, notes)
+
+
+def _stated_method(columns: Columns) -> Method | None:
+    methods = list(filter(None, map(Method.parse, columns.methods())))
+    if len(methods) > 1:
+        raise InputError(
+            f"{columns.path} mixes scores from {methods[0]} with some from {methods[1]}. They are "
+            "on different scales, so keep them in separate files."
+        )
+    return methods[0] if methods else None
 
 
 def _scores_in(folder: Path) -> Path:

@@ -11,6 +11,7 @@ import pysam
 from orchestrator.errors import InputError
 from orchestrator.variants.contigs import key_of
 from orchestrator.variants.files import damaged, open_bytes, open_text
+from orchestrator.variants.vcf import quiet_htslib
 
 _NEAR = 200  # reading this many bases through is quicker than seeking again
 _VCF, _ZERO_BASED = 2, 0x10000  # in an index's `format` field
@@ -23,10 +24,11 @@ def index_of(path: Path) -> Path | None:
 
 def extract(path: Path, index: Path, variants: pl.DataFrame, target: Path) -> int:
     """Writes the header and the rows at the variants' positions. Returns how many rows."""
-    rows, verbosity = 0, pysam.set_verbosity(0)
+    rows = 0
     try:
         # Absolute, because htslib would treat some names as URLs.
         with (
+            quiet_htslib(),
             pysam.TabixFile(
                 str(path.absolute()), index=str(index.absolute()), encoding="utf-8"
             ) as file,
@@ -39,8 +41,6 @@ def extract(path: Path, index: Path, variants: pl.DataFrame, target: Path) -> in
                 output.write(f"{line}\n")
     except (OSError, ValueError, IndexError, struct.error) as error:
         raise damaged(path, error) from error
-    finally:
-        pysam.set_verbosity(verbosity)
     return rows
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict, fields
 from orchestrator.analysis.agreement import Agreement
 from orchestrator.analysis.comparison import Calls, Comparison
 from orchestrator.analysis.figures import scientific
+from orchestrator.variants.scored import DAMAGING, TOLERATED
 from orchestrator.views.terminal import count, say, show, table
 
 MOST_LISTED = 25
@@ -82,7 +83,7 @@ def changed_variants(calls: Sequence[Calls]) -> list[tuple[str, ...]]:
             variant,
             scientific(first),
             scientific(second),
-            "damaging" if second < first else "tolerated",
+            DAMAGING if second < first else TOLERATED,
         )
         for each in calls
         for variant, first, second in each.variants.head(MOST_LISTED).iter_rows()

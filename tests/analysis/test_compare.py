@@ -8,7 +8,7 @@ import pytest
 
 from orchestrator.analysis.agreement import within_run
 from orchestrator.analysis.comparison import MOST_POINTS, compare
-from orchestrator.analysis.scores import read_scores
+from orchestrator.analysis.scores import Method, read_scores
 from orchestrator.variants.output import write_output
 from orchestrator.views.comparison import show_agreements
 from tests.analysis.runs import FLEET, H100, L4, L40S, TWIN, make_run
@@ -133,9 +133,18 @@ def test_what_score_writes_is_read_back(study, tmp_path, name):
     deltas = np.array([-0.5, -0.25])
     run = make_run(tmp_path / "made", [H100], 1, deltas, variants=str(vcf), labels=None)
     scores = pl.DataFrame({"id": [0, 1], "ref_score": 0.0, "alt_score": deltas})
-    write_output([vcf], run.inputs, scores, tmp_path / name)
+    method = Method("my, model", 128, "both", "fast", random_weights=True)
+    write_output([vcf], run.inputs, scores, tmp_path / name, method=str(method))
+    assert read_scores(tmp_path / name).method == method
     found = study("compare", run.folder, tmp_path / name, "--check", "--json")
     assert (found["shared"], found["largest_difference"]) == (2, 0)
+    assert "Different window: 64 against 128." in found["warnings"]
+
+
+def test_one_file_may_not_mix_methods(study, column):
+    methods = [Method("evo2_7b", window, "forward", "fast") for window in (512, 8192)]
+    file = column("a.tsv", delta=[-1, -2], scored_with=methods)
+    assert "different scales" in study("compare", file, file, code=2)
 
 
 def test_a_run_is_compared_with_its_reference_platform(study, fleet):

@@ -4,6 +4,8 @@ import numpy as np
 import pysam
 import pytest
 
+from orchestrator.analysis.label_words import classify
+from orchestrator.variants import sources
 from tests.analysis.runs import H100, L40S, make_run
 
 DELTAS, LABELS = [-4, -3, -2, -1], [1, 0, 1, 0]
@@ -95,6 +97,46 @@ def test_clinvar_style_vcf_with_repeats_and_consequences(evaluate, tmp_path):
     sizes = {each["name"]: each["variants"] for each in found["subsets"]}
     assert sizes == {"all": 3, "coding": 2, "noncoding": 1, "missense": 1}
     assert "Labels: left out 1 variant labelled both ways." in found["notes"]
+
+
+@pytest.mark.parametrize(
+    ("value", "meaning"),
+    [
+        ("Pathogenic|risk_factor", True),
+        ("Pathogenic/Likely_pathogenic/Pathogenic,_low_penetrance", True),
+        ("Likely_benign; drug response; other", False),
+        ("Conflicting_classifications_of_pathogenicity|association", None),
+        ("Uncertain_significance/Uncertain_risk_allele", None),
+        ("no_classification_for_the_single_variant", None),
+        ("Pathogenic,Benign", None),
+        ("LP/VUS", None),
+        ("drug_response", None),
+    ],
+)
+def test_clinvars_compound_classifications(value, meaning):
+    assert classify([value], [], [], "") == {value: meaning}
+
+
+def test_rows_without_a_whole_variant_are_counted(study, column):
+    file = column("a.tsv", delta=DELTAS, label=LABELS, revel=LABELS)
+    file.write_text(file.read_text().replace("1\t4\tA", "\t4\tA").replace("3\tA\tC", "3\tA\t"))
+    found = study("evaluate", file, "--labels", file, "--baseline", f"{file}:revel", "--json")
+    assert whole(found) == (2, 1, 1)
+    for name in (file, "Labels", "revel"):
+        assert f"{name}: ignored 2 rows with no contig, position or allele." in found["notes"]
+
+
+def test_a_list_of_values_is_not_a_decimal_comma(evaluate, column, tmp_path):
+    cells = ["2,30", "4", ".,9", "1,5"]
+    records = "".join(f"1\t{n}\t.\tA\tC\t.\t.\tCADD={c}\n" for n, c in enumerate(cells, 1))
+    (vcf := tmp_path / "c.vcf").write_text(VCF.format("##INFO=<ID=CADD,Number=.>") + records)
+    for file in (vcf, column("dbnsfp.tsv", CADD=[cell.replace(",", ";") for cell in cells])):
+        assert contest(evaluate("--baseline", file)) == ("CADD", 4, 1, 0.75, -0.25)
+
+
+def test_a_huge_baseline_asks_for_an_index(evaluate, column, monkeypatch):
+    monkeypatch.setattr(sources, "MOST_ROWS", 3)
+    assert "tabix" in evaluate("--baseline", column("b.tsv", revel=LABELS), code=2)
 
 
 def test_one_class_has_no_auroc(evaluate):
