@@ -92,7 +92,7 @@ def _across(found: Findings, across: str) -> list[Comparison]:
 
 def _agreement(comparisons: list[Comparison]) -> str:
     if not comparisons:
-        return "There were no two sets of scores to compare."
+        return "Agreement needs two complete sets of scores, so it was not measured."
     sentence = "Every comparison met the criteria"
     if missed := [each for each in comparisons if not each.met]:
         others = f", as did {count(len(missed) - 1, 'other pair')}" * (len(missed) > 1)
