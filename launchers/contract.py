@@ -5,10 +5,11 @@ every call but `submit` is safe to repeat. Calls come from several threads, retu
 minute unless they are moving a file, and raise only `LaunchError`.
 """
 
+import time
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from launchers.platforms import BasePlatform
 
@@ -104,6 +105,22 @@ class Resource:
     deadline: float
     created: float | None
     usd_per_hour: float | None
+
+    @classmethod
+    def of(cls, job: Job[P], provider: str, kind: str, usd_per_hour: float | None) -> Self:
+        """Made now, and known by the job's name."""
+        return cls(
+            provider=provider,
+            kind=kind,
+            id=job.name,
+            name=job.name,
+            location=job.location,
+            owner=job.owner,
+            run=job.run,
+            deadline=job.deadline,
+            created=time.time(),
+            usd_per_hour=usd_per_hour,
+        )
 
 
 class Verdict(StrEnum):

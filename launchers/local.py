@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -47,18 +46,7 @@ class LocalLauncher:
 
     def submit(self, job: Job[LocalPlatform]) -> None:
         base = self._jobs / job.name
-        resource = Resource(
-            provider="local",
-            kind="process",
-            id=job.name,
-            name=job.name,
-            location=job.location,
-            owner=job.owner,
-            run=job.run,
-            deadline=job.deadline,
-            created=time.time(),
-            usd_per_hour=0.0,
-        )
+        resource = Resource.of(job, "local", "process", 0.0)
         with _translated():
             base.mkdir(mode=0o700, parents=True, exist_ok=True)
             runner.replace(base / "command", f"{sys.executable}\0")

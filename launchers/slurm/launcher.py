@@ -52,18 +52,7 @@ class SlurmLauncher:
         return Price(platform.usd_per_hour, "your config", date.today().isoformat())
 
     def submit(self, job: SlurmJob) -> None:
-        resource = Resource(
-            provider="slurm",
-            kind="task",
-            id=job.name,
-            name=job.name,
-            location=job.location,
-            owner=job.owner,
-            run=job.run,
-            deadline=job.deadline,
-            created=time.time(),
-            usd_per_hour=job.platform.usd_per_hour,
-        )
+        resource = Resource.of(job, "slurm", "task", job.platform.usd_per_hour)
         with _translated(Refused):
             checks.python(job.platform)
             make_root(job.platform.folder)

@@ -77,7 +77,8 @@ class Tickets:
         """The last job to leave an array's folder removes it, with any half-done download."""
         if ticket.array:
             (ticket.array / MEMBERS_FOLDER / ticket.resource.name).unlink(missing_ok=True)
-            if not any(ticket.array.glob(f"{MEMBERS_FOLDER}/*")):
+            with suppress(OSError):  # while others are left, or if one of them was quicker
+                (ticket.array / MEMBERS_FOLDER).rmdir()
                 shutil.rmtree(ticket.array, ignore_errors=True)
 
     def join_array(self, ticket: Ticket, array: Path) -> None:
