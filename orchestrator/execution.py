@@ -10,6 +10,7 @@ from pathlib import Path
 from orchestrator.accounts import Accounts
 from orchestrator.analysis.agreement import Agreement, within_run
 from orchestrator.analysis.receipts import reference_receipt
+from orchestrator.analysis.scores import Method
 from orchestrator.config.sources import locate
 from orchestrator.config.study import Study
 from orchestrator.errors import Exit, StudyError
@@ -108,5 +109,8 @@ def _write_users_output(
     output = Path(history.header["scores_to"])
     scores = Pulled(run, history.groups()[receipt["platform"], receipt["precision"]]).scores()
     files = [locate(source) for source in study.variants]
-    write_output(files, run.inputs, scores, output, threshold=study.threshold)
+    method = str(Method.of(receipt))
+    write_output(
+        files, run.inputs, scores, output, study.threshold, margin=study.margin, method=method
+    )
     return output

@@ -65,8 +65,8 @@ def scores(
     """The rows of `scores.tsv`. Name the platform or precision if the run has several."""
     opened = Run.open(folder)
     units = opened.history().groups()[choose_results(opened, platform, precision)]
-    threshold = overrides.load(opened.config).threshold
-    return score_table(opened.inputs, Pulled(opened, units).scores(), threshold)
+    study, merged = overrides.load(opened.config), Pulled(opened, units).scores()
+    return score_table(opened.inputs, merged, study.threshold, margin=study.margin)
 
 
 def costs(folder: str | Path) -> pl.DataFrame:

@@ -58,7 +58,7 @@ def compare(
     from orchestrator.analysis import agreement, comparison
     from orchestrator.analysis.scores import read_scores
     from orchestrator.runs.folder import Run
-    from orchestrator.variants.scored import check_threshold
+    from orchestrator.variants.calls import check_threshold
     from orchestrator.views import comparison as view
     from orchestrator.views.terminal import print_json
 

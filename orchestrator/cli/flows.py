@@ -62,6 +62,8 @@ def start(
 ) -> None:
     accounts = Accounts()
     if scores_to:
+        if "scoring" not in study.workloads:
+            raise InputError("-o writes scores, so --workloads must include scoring.")
         check_output([locate(source) for source in study.variants], scores_to)
     with starting.checked_draft(study, platforms, machines, folder, accounts) as draft:
         plan_view.show_plan(draft.plan, err)

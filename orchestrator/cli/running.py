@@ -79,6 +79,9 @@ def score(
     threshold: Annotated[
         float | None, typer.Option(metavar="DELTA", help="Call variants below it damaging.")
     ] = None,
+    margin: Annotated[
+        float | None, typer.Option(metavar="DELTA", help="Mark calls this near it as borderline.")
+    ] = None,
     panel: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Scores that each machine must reproduce.")
     ] = None,

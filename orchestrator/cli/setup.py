@@ -79,10 +79,12 @@ def panel(
     tolerance: Annotated[
         float | None, typer.Option(min=0, max=1, help="Largest difference in delta that passes.")
     ] = None,
-    platform: Annotated[str | None, typer.Option(help="If the run has several.")] = None,
-    precision: Annotated[str | None, typer.Option(help="If the run has several.")] = None,
 ) -> None:
-    """Store scores that new machines must reproduce."""
+    """Store scores that new machines must reproduce.
+
+    If the run has several results, name one's folder: RUN/PLATFORM/PRECISION.
+    """
+    from orchestrator.analysis.receipts import run_around
     from orchestrator.files import write_whole
     from orchestrator.runs.folder import Run, choose_results
     from orchestrator.runs.panels import make_panel
@@ -90,8 +92,9 @@ def panel(
 
     if out.exists():
         raise InputError(f"{out} already exists. Name another file with -o.")
-    run = Run.open(folder)
-    made = make_panel(run, choose_results(run, platform, precision), size, tolerance)
+    run = run_around(folder) or Run.open(folder)
+    inside = [*folder.resolve().relative_to(run.folder.resolve()).parts, None, None]
+    made = make_panel(run, choose_results(run, *inside[:2]), size, tolerance)
     write_whole(out, made.model_dump_json() + "\n")
     say(f"Wrote {out}: {count(len(made.deltas), 'variant')}, tolerance {made.tolerance:.1e}.")
     say('Name it as "panel" in a study, or give it to `study score --panel`.')

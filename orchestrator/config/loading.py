@@ -37,7 +37,9 @@ def load(config: str | Path | None, overrides: Mapping[str, Any] | None = None) 
         return Study.model_validate(fields, context={"folder": path.parent})
     except ValidationError as error:
         problems = "".join(f"\n  {_explain(problem)}" for problem in error.errors())
-        raise InputError(f"The study in {path} is not valid:{problems}") from error
+        in_options = all(set(each["loc"][:1]) & set(overrides or {}) for each in error.errors())
+        culprit = "An option" if in_options else f"The study in {path}"
+        raise InputError(f"{culprit} is not valid:{problems}") from error
 
 
 def read_own_keys(path: Path) -> dict[str, Any]:

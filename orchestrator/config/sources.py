@@ -9,7 +9,7 @@ from pydantic import AfterValidator, Discriminator, Field, Tag, ValidationInfo
 from launchers.platforms import Settings
 from orchestrator import home
 from orchestrator.errors import InputError
-from orchestrator.files import sha256
+from orchestrator.files import replacing, sha256
 
 
 def beside_config(path: Path, info: ValidationInfo) -> Path:
@@ -80,19 +80,16 @@ def _downloaded(source: Download) -> Path:
 
     path = _cached(source)
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{os.getpid()}")
     try:
-        with httpx.stream("GET", source.url, follow_redirects=True, timeout=60) as reply:
-            reply.raise_for_status()
-            with draft.open("wb") as file:
-                file.writelines(reply.iter_bytes())
-        if (found := sha256(draft)) != source.sha256:
-            raise InputError(f"{source.url} has SHA-256 {found}, not the pinned {source.sha256}.")
-        return draft.replace(path)
+        download = httpx.stream("GET", source.url, follow_redirects=True, timeout=60)
+        with download as reply, replacing(path) as scratch:
+            with scratch.open("wb") as file:
+                file.writelines(reply.raise_for_status().iter_bytes())
+            if (found := sha256(scratch)) != source.sha256:
+                raise InputError(f"{source.url} has SHA-256 {found}, not {source.sha256}.")
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise InputError(
             f"Could not download {source.url} ({str(error).splitlines()[0]}). "
             "Put a copy in a folder and set STUDY_DATA to that folder."
         ) from error
-    finally:
-        draft.unlink(missing_ok=True)
+    return path

@@ -1,7 +1,7 @@
 """A study, as its JSON file describes it."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, TypeAdapter, field_validator, model_validator
 
@@ -11,6 +11,7 @@ from orchestrator.config import shipped
 from orchestrator.config.models import NamedModel, Weights
 from orchestrator.config.sources import LocalPath, Source
 from orchestrator.errors import InputError
+from orchestrator.variants.calls import DEFAULT_MARGIN, check_threshold
 from workloads.job import Precision, Strand, Workload
 
 LONGEST_WINDOW = 1_048_576
@@ -66,6 +67,8 @@ class Study(Settings):
     """Stored scores, from `study panel`, that each machine must reproduce first."""
     threshold: float | None = None
     """Call a variant damaging when its `delta` is below this."""
+    margin: float = Field(default=DEFAULT_MARGIN, ge=0)
+    """A call this near the threshold is marked borderline."""
 
     max_cost: float = Field(default=25, ge=0)
     """The most that the whole run may cost, in US dollars, retries included."""
@@ -126,8 +129,7 @@ class Study(Settings):
     @field_validator("threshold")
     @classmethod
     def _in_delta_units(cls, threshold: float | None) -> float | None:
-        if threshold is not None and threshold > 0:
-            raise ValueError(f"it means 'damaging below this delta'; did you mean {-threshold:g}?")
+        check_threshold(threshold)
         return threshold
 
     @model_validator(mode="after")
@@ -142,9 +144,6 @@ class Study(Settings):
         if self.window > (longest := self.model.architecture.get("max_seqlen", LONGEST_WINDOW)):
             raise ValueError(f"window: {self.model.name} takes at most {longest} bases")
         return self
-
-
-WORKLOADS: tuple[Workload, ...] = get_args(Workload)
 
 
 def _completed(name: str, fields: dict[str, Any], study: dict[str, Any]) -> dict[str, Any]:

@@ -65,7 +65,7 @@ def _write_workloads(run: Run, study: Study, pulled: Pulled, folder: Path) -> Re
     results: Receipt = {"gates": [_fields(gate) for gate in pulled.kinds["gate"]]}
     scores = pulled.scores()
     if "scoring" in study.workloads:
-        write_scores(run.inputs, scores, folder / SCORES_FILE, threshold=study.threshold)
+        write_scores(run.inputs, scores, folder / SCORES_FILE, study.threshold, margin=study.margin)
         prepared = job_inputs.read_prepared(run.inputs)
         results["scoring"] = {
             "scored": len(scores),
@@ -117,6 +117,7 @@ def _provenance(study: Study, history: History, name: str, pulled: Pulled) -> Re
         "window": study.window,
         "strand": study.strand,
         "threshold": study.threshold,
+        "margin": study.margin,
         "code_sha256": history.header["code_sha256"],
         "inputs": history.header["inputs"],
         "usage": {

@@ -9,8 +9,9 @@ import polars as pl
 
 from orchestrator.errors import InputError, StudyError
 from orchestrator.variants import shards, store
+from orchestrator.variants.calls import DEFAULT_MARGIN
 from orchestrator.variants.headers import distinct_names
-from orchestrator.variants.scored import DEFAULT_MARGIN, scored_rows
+from orchestrator.variants.scored import scored_rows
 from orchestrator.variants.sources import open_source
 from orchestrator.variants.table_output import with_other_columns, write_table
 from orchestrator.variants.vcf import Vcf, is_vcf

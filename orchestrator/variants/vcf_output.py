@@ -8,10 +8,11 @@ import polars as pl
 from pysam import bcftools
 
 from orchestrator.errors import InputError
+from orchestrator.files import replacing
 from orchestrator.variants.notes import CAVEAT, METHOD_LINE
 from orchestrator.variants.scored import reread
 from orchestrator.variants.vcf import FIXED_COLUMNS, Vcf, declared, htslib_reading
-from orchestrator.variants.writing import replacing, writing
+from orchestrator.variants.writing import writing
 
 # For each column of scores.tsv: the INFO field, its type and its description.
 _FIELDS = {

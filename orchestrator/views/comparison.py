@@ -6,7 +6,7 @@ from dataclasses import asdict, fields
 from orchestrator.analysis.agreement import Agreement
 from orchestrator.analysis.comparison import Calls, Comparison
 from orchestrator.analysis.figures import scientific
-from orchestrator.variants.scored import DAMAGING, TOLERATED
+from orchestrator.variants.calls import DAMAGING, TOLERATED
 from orchestrator.views.terminal import count, say, show, table
 
 MOST_LISTED = 25

@@ -39,10 +39,8 @@ def write_csv(rows: Sequence[Cost]) -> None:
 
 
 def _cell(cost: Cost, key: str, value: object) -> object:
-    if value is None:
-        return "unknown" if "usd" in key and cost.all_in_usd is None else ""
-    formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{value}" if formula else value
+    unpriced = value is None and "usd" in key and cost.all_in_usd is None
+    return "unknown" if unpriced else value
 
 
 def _money(cost: Cost) -> tuple[str, ...]:

@@ -100,13 +100,19 @@ def test_score_matches_arcs_code(shell, data, model):
 def test_a_panel_gates_the_next_run_and_a_failed_run_writes_no_output(shell, tmp_path):
     variants, reference = demo.write("variants", tmp_path), demo.write("reference", tmp_path)
     shell("run", *QUICK)
-    shell("panel", "run", "--size", 5)
+    shell("panel", "run/local/fast", "--size", 5)
     score = "score", variants, "--reference", reference, *QUICK, "--panel", "panel.json"
     assert "holds for window 64" in shell(*score, "--output", "a", "--window", 32, code=2).err
 
-    shell(*score, "--output", "b", "-o", "good.tsv", "--threshold", -0.001)
+    shell(*score, "--output", "b", "-o", "good.tsv", "--threshold", -0.001, "--margin", 9)
     assert deltas("good.tsv") == deltas("run/local/fast/scores.tsv")
-    assert "call" in Path("good.tsv").read_text().splitlines()[0]
+    for path in ("good.tsv", "b/local/fast/scores.tsv"):
+        rows = list(csv.DictReader(Path(path).read_text().splitlines(), delimiter="\t"))
+        assert {row["borderline"] for row in rows} == {"true"}
+        assert all((r["call"] == "damaging") == (float(r["delta"]) < -0.001) for r in rows)
+    assert "window 64" in Path("good.tsv").read_text()
+    assert "scoring" in shell(*score, "--workloads", "forward", "-o", "x.tsv", code=2).err
+    assert "An option is not valid" in shell(*score, "--window", 63, code=2).err
 
     panel = json.loads(Path("panel.json").read_text())
     panel["deltas"][2] += 0.01

@@ -39,7 +39,7 @@ def test_shipped_studies_load_and_survive_being_saved(name, tmp_path):
         ({"precisions": ["fp64"]}, "precisions.0: .*'fast'"),
         ({"max_cost": -1}, "max_cost"),
         ({"max_cost": float("nan")}, "max_cost: .*finite"),
-        ({"threshold": 0.002}, "threshold: .*did you mean -0.002"),
+        ({"threshold": 0.002}, "threshold is 0.002.*negative"),
         ({"model": "evo3"}, "model: 'evo3' is not a shipped model"),
         ({"image": "pytorch/pytorch:latest"}, "image: an image needs a digest"),
         ({"workloads": ["repeat"]}, "add scoring"),
@@ -92,7 +92,7 @@ def test_a_download_is_checked_and_cached(tmp_path):
 
     (tmp_path / "copy").write_text("ACGT")
     with Host() as host:
-        with pytest.raises(InputError, match="not the pinned"):
+        with pytest.raises(InputError, match="has SHA-256"):
             locate(Download(url=f"{host.url}/a.fa", sha256="0" * 64))
         source = Download(url=f"{host.url}/a.fa", sha256=sha256(tmp_path / "copy"))
         assert locate(source).read_text() == locate(source).read_text() == "ACGT"

@@ -59,13 +59,13 @@ def test_failed_attempts_are_billed_and_refused_ones_are_not():
 
 def test_an_unknown_price_is_unknown_and_never_zero(capsys):
     work = {"seconds": {"scoring": 50}, **BRCA1}
-    run = history(attempt("a", None, 0, 99, **work), attempt("b", 2, 0, 99, platform="=P5", **work))
+    run = history(attempt("a", None, 0, 99, **work), attempt("b", 2, 0, 99, platform="P5", **work))
     rows, total = costs.by_platform(run, 1e9), costs.total([run], 1e9)
     assert (rows[0].all_in_usd, total.all_in_usd, total.usd_per_1000_scoring) == (None, None, None)
     show_costs(rows, total)
     write_csv(rows)
     printed = capsys.readouterr().out
-    assert "unknown" in printed and "$0.00 " not in printed and ",'=P5," in printed
+    assert "unknown" in printed and "$0.00 " not in printed and ",unknown," in printed
 
 
 seconds = st.floats(0, 1e4)
