@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Generic
 
 from launchers.contract import Finding, Job, Phase, Price, Resource, Status, Verdict
-from launchers.errors import BadMachine, LaunchError, Refused, Unreachable
+from launchers.errors import BadMachine, LaunchError, NoCapacity, Refused, Unreachable
 from launchers.inventory import PASSES, Inventory, union
 from launchers.keys import Keys
 from launchers.machine import Address, C, Machine, Provider, State
@@ -45,6 +45,10 @@ class CloudLauncher(Generic[C]):
         remote = self._remote(job)
         try:
             machine = self.provider.create(job, keys)
+        except (NoCapacity, Refused):
+            self._remotes.pop(job.name, None)
+            self._inventory.watch(job.name, None)  # a barred region must not fail others' listings
+            raise
         finally:
             remote.since = time.monotonic()
         remote.note(resource=machine.resource, visible_by=time.time() + self.settle_seconds)
@@ -97,7 +101,7 @@ class CloudLauncher(Generic[C]):
     def delete(self, resource: Resource) -> bool:
         if resource.kind != self.provider.kind:
             return self.provider.delete_extra(resource)
-        self._inventory.watch([resource.location] if resource.location else [])
+        self._inventory.watch(resource.name, resource.location)
         return self._remove(resource.name, resource.owner, [resource], None)
 
     def billed(self, job_id: str, start: float, end: float) -> float | None:
@@ -112,7 +116,7 @@ class CloudLauncher(Generic[C]):
     def _remote(self, job: Job[C]) -> Remote:
         with self._lock:
             if job.name not in self._remotes:
-                self._inventory.watch(job.platform.locations)
+                self._inventory.watch(job.name, job.location)
                 self._remotes[job.name] = Remote(job.home, self.provider.python)
             return self._remotes[job.name]
 

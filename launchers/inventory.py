@@ -24,17 +24,17 @@ class Listing:
 class Inventory:
     def __init__(self, list_machines: Callable[[Collection[str]], list[Machine]]) -> None:
         self._list_machines = list_machines
-        self._locations: set[str] = set()
+        self._locations: dict[str, str | None] = {}  # by job
         self._recent: deque[Listing] = deque(maxlen=PASSES)
         self._failure: tuple[float, Exception] | None = None  # when it came, and what
         self._busy = False
         self._next = 0.0
         self._changed = threading.Condition()
 
-    def watch(self, locations: Iterable[str]) -> None:
-        """Listings that begin from now on cover these locations."""
+    def watch(self, name: str, location: str | None) -> None:
+        """Listings that begin from now on cover this location for this job, or none."""
         with self._changed:
-            self._locations.update(locations)
+            self._locations[name] = location
 
     def remembered(self) -> list[Machine]:
         with self._changed:
@@ -58,7 +58,7 @@ class Inventory:
         """In a thread of its own, so that a caller with another way forward can stop waiting."""
         time.sleep(max(0, self._next - time.monotonic()))
         with self._changed:
-            began, locations = time.monotonic(), set(self._locations)
+            began, locations = time.monotonic(), set(filter(None, self._locations.values()))
         listing, failure = None, None
         try:
             listing = Listing(began, self._list_machines(locations))

@@ -79,11 +79,12 @@ class Api:
 
     def listed(self, region: str | None, method: str, key: str, **request: Any) -> Iterator[Any]:
         """What is under `key` on every page."""
-        page = self.ec2(region, method, **request)
-        yield from page[key]
-        while page.get("NextToken"):
-            page = self.ec2(region, method, NextToken=page["NextToken"], **request)
+        while key in (page := self.ec2(region, method, **request)):
             yield from page[key]
+            if not page.get("NextToken"):
+                return
+            request["NextToken"] = page["NextToken"]
+        raise Unreachable(f"AWS's answer lacks its {key}.")
 
     def across(self, regions: Collection[str] | None, ask: Callable[[str], list[T]]) -> list[T]:
         """Asks these regions at once, or every enabled one."""

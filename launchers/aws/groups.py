@@ -1,5 +1,6 @@
 """A job's security group, which opens port 22 and outlives its instance unless it is deleted."""
 
+from contextlib import suppress
 from typing import Any
 
 from launchers import vm
@@ -7,7 +8,7 @@ from launchers.aws import order
 from launchers.aws.api import Api, filters
 from launchers.aws.platform import AwsPlatform
 from launchers.contract import Job, Resource
-from launchers.errors import Unreachable
+from launchers.errors import LaunchError, Unreachable
 from launchers.retries import Rejected
 
 NOT_FOUND = "InvalidGroup.NotFound"
@@ -26,8 +27,9 @@ def create(api: Api, job: Job[AwsPlatform], vpc: str) -> str:
         )
         return str(made["GroupId"])
     except Unreachable as error:
-        if type(error) is Unreachable and (found := of_job(api, job)):  # only the answer was lost
-            return found[0].id
+        with suppress(LaunchError):
+            if type(error) is Unreachable and (found := of_job(api, job)):
+                return found[0].id  # only the answer was lost
         raise
 
 
@@ -48,11 +50,7 @@ def open_ssh(api: Api, job: Job[AwsPlatform], group: str) -> None:
 
 
 def of_job(api: Api, job: Job[AwsPlatform]) -> list[Resource]:
-    """Raises `Unreachable` alone, as a failure to look does not show that there is none."""
-    try:
-        return listed(api, job.location, {"group-name": job.name, f"tag:{vm.OWNER}": job.owner})
-    except Rejected as error:
-        raise Unreachable(str(error)) from error
+    return listed(api, job.location, {"group-name": job.name, f"tag:{vm.OWNER}": job.owner})
 
 
 def listed(api: Api, region: str, conditions: dict[str, str]) -> list[Resource]:

@@ -47,16 +47,19 @@ def _find() -> tuple[Any, str | None]:
         return Credentials(token), None  # type: ignore[no-untyped-call]
 
     gcloud = Path(os.environ.get("CLOUDSDK_CONFIG") or Path.home() / ".config/gcloud")
-    saved = (gcloud / "application_default_credentials.json").is_file()
-    if not (saved or os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or may_use_identity("gcp")):
-        raise NoCredentials(
-            f"No Google Cloud credentials were found. {LOG_IN}, and put GOOGLE_CLOUD_PROJECT=… in"
-            " ~/.config/study/env."
-        )
-    import google.auth.exceptions
+    saved = gcloud / "application_default_credentials.json"
+    if file := os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or (saved.is_file() and saved):
+        import google.auth.exceptions
 
-    try:
-        return google.auth.default(SCOPES)
-    except (google.auth.exceptions.GoogleAuthError, OSError) as error:
-        reason = error.args[0] if isinstance(error, ValueError) else error
-        raise Refused(f"The Google Cloud credentials cannot be used: {reason}") from error
+        try:
+            return google.auth.default(SCOPES)
+        except (google.auth.exceptions.GoogleAuthError, OSError, AttributeError) as error:
+            raise Refused(f"{file} holds no usable Google Cloud credentials. {LOG_IN}.") from error
+    if may_use_identity("gcp"):
+        from google.auth import compute_engine
+
+        return compute_engine.Credentials(), None  # type: ignore[no-untyped-call]
+    raise NoCredentials(
+        f"No Google Cloud credentials were found. {LOG_IN}, and put GOOGLE_CLOUD_PROJECT=… in"
+        " ~/.config/study/env."
+    )

@@ -18,12 +18,14 @@ from launchers.keys import Keys
 from launchers.machine import Machine, Provider, State
 from launchers.memo import Memo
 from launchers.retries import Rejected
+from launchers.ssh import KEY_TYPE
 
 if TYPE_CHECKING:
     from launchers.gcp.api import Api
 
 OPERATION_SECONDS = 60.0  # a zone usually says within 30 s that it has no capacity
 QUEUE_SECONDS = 5.0  # Flex-start's operation lasts as long as its queue
+HOST_KEY_SECONDS = 7.0  # Google allows ten reads a minute of a VM's guest attributes
 ENDINGS = {
     "compute.instances.preempted": "Google pre-empted the VM.",
     "compute.instances.hostError": "The VM's host failed.",
@@ -37,7 +39,7 @@ class Gcp(Provider[GcpPlatform]):
     rekey_seconds = 120
 
     def __init__(self, state: Path) -> None:
-        self._memo = Memo(state / "prices")
+        self._prices, self._host_keys = Memo(state / "prices"), Memo()
 
     @cached_property
     def _login(self) -> Login:
@@ -55,7 +57,7 @@ class Gcp(Provider[GcpPlatform]):
         return f"project {self._api.project}"
 
     def price(self, platform: GcpPlatform, location: str) -> Price | None:
-        return prices.look_up(platform, location, self._login, lambda: self._api, self._memo)
+        return prices.look_up(platform, location, self._login, lambda: self._api, self._prices)
 
     def disk_usd_per_hour(self, platform: GcpPlatform) -> float:
         return prices.listed_extras(platform)
@@ -98,12 +100,13 @@ class Gcp(Provider[GcpPlatform]):
         return checks.findings(self._api, platform)
 
     def host_key(self, resource: Resource, keys: Keys) -> str | None:
-        read = self._api.instances.get_guest_attributes
-        published = self._api.find(read, query_path="hostkeys/", **_where(resource))
-        items = published.query_value.items if published else []
-        return next(
-            (f"{i.key} {i.value}" for i in items if i.key == "ssh-ed25519" and i.value), None
-        )
+        def published() -> str | None:
+            read = self._api.instances.get_guest_attributes
+            found = self._api.find(read, query_path="hostkeys/", **_where(resource))
+            values = {each.key: each.value for each in found.query_value.items} if found else {}
+            return f"{KEY_TYPE} {values[KEY_TYPE]}" if values.get(KEY_TYPE) else None
+
+        return self._host_keys.get(resource.id, HOST_KEY_SECONDS, published)
 
     def diagnose(self, resource: Resource) -> str:
         read = self._api.instances.get_serial_port_output

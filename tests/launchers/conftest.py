@@ -2,12 +2,18 @@ from contextlib import closing
 
 import pytest
 
-from launchers import inventory
+from launchers import inventory, retries
+from launchers.aws.platform import AwsPlatform
+from launchers.gcp.platform import GcpPlatform
+from launchers.machine import Provider
 from launchers.platforms import LocalPlatform
 from launchers.runpod import api, provider
 from launchers.runpod.platform import RunpodPlatform
+from tests.fakes.aws import aws, aws_api  # noqa: F401
+from tests.fakes.gcp import gcp, gcp_api  # noqa: F401
 from tests.fakes.runpod import runpod, runpod_api  # noqa: F401
 from tests.launchers.site import IMAGE, Site
+from tests.launchers.slurm_site import slurm, slurm_daemons, slurm_site  # noqa: F401
 
 H100 = RunpodPlatform(
     provider="runpod",
@@ -17,12 +23,24 @@ H100 = RunpodPlatform(
     image=IMAGE,
     disk_gb=200,
 )
+_ANY_H100 = {"gpu": H100.gpu, "gpu_memory_gib": 80, "image": IMAGE}
+A3 = GcpPlatform(
+    provider="gcp",
+    machine_type="a3-highgpu-1g",
+    locations=["us-central1-a", "us-central1-b"],
+    **_ANY_H100,
+)
+P5 = AwsPlatform(
+    provider="aws", instance_type="p5.4xlarge", locations=["us-east-1", "us-east-2"], **_ANY_H100
+)
 
 
 @pytest.fixture
 def hurried(monkeypatch):
     """Shortens the pauses that spare a real API."""
     monkeypatch.setattr(inventory, "GAP_SECONDS", 0.01)
+    monkeypatch.setattr(retries, "BACKOFF_SECONDS", 0.005)
+    monkeypatch.setattr(Provider, "list_seconds", 0.1)
     monkeypatch.setattr(api, "BACKOFF_SECONDS", 0.005)
     monkeypatch.setattr(provider, "PAGE_SECONDS", 0.1)
     monkeypatch.setattr(provider, "LOG_SECONDS", 0.2)
@@ -43,3 +61,26 @@ def api_site(runpod_api, hurried, tmp_path):  # noqa: F811
 @pytest.fixture
 def runpod_site(runpod, api_site):  # noqa: F811
     return api_site
+
+
+@pytest.fixture
+def gcp_api_site(gcp_api, hurried, monkeypatch, tmp_path):  # noqa: F811
+    """Google Cloud with VMs that never boot."""
+    monkeypatch.setattr("launchers.gcp.api.FIRST_POLL_SECONDS", 0.002)
+    return Site("gcp", A3, tmp_path)
+
+
+@pytest.fixture
+def gcp_site(gcp, gcp_api_site):  # noqa: F811
+    return gcp_api_site
+
+
+@pytest.fixture
+def aws_api_site(aws_api, hurried, tmp_path):  # noqa: F811
+    """AWS with instances that never boot."""
+    return Site("aws", P5, tmp_path)
+
+
+@pytest.fixture
+def aws_site(aws, aws_api_site):  # noqa: F811
+    return aws_api_site

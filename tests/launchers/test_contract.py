@@ -15,6 +15,9 @@ from tests.launchers.site import COUNT_AND_WAIT, OWNER, RUN, sha256
 SITES = [
     "local_site",
     "runpod_site",
+    "gcp_site",
+    "aws_site",
+    "slurm_site",
 ]
 
 
