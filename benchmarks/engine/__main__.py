@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.engine import accuracy, resources, speed
-from benchmarks.engine.bench import Bench, timed
+from benchmarks.engine.bench import SITES, WINDOW, Bench, timed
 from workloads import device
 from workloads.evo2.architecture import shipped
 from workloads.windows import generated_sequence
@@ -16,7 +16,7 @@ CASES = {
     case.__name__: case
     for case in (
         *(speed.sites, speed.lone, speed.windows, speed.exons, speed.kernels),
-        *(accuracy.reference, accuracy.error, accuracy.extreme, accuracy.drift),
+        *(accuracy.error, accuracy.extreme, accuracy.drift),
         *(resources.memory, resources.million, resources.startup),
     )
 }
@@ -28,13 +28,16 @@ def main() -> int:
     parser.add_argument("--model", default="evo2_7b", help="a shipped architecture")
     parser.add_argument("--fasta", type=Path, help="one sequence of ACGT; default: generated")
     parser.add_argument("--cache", type=Path, default=Path("results/engine-reference"))
+    checks = parser.add_argument_group("error, extreme and drift")
+    checks.add_argument("--window", type=int, default=WINDOW)
+    checks.add_argument("--sites", type=int, default=SITES, help=f"at most {SITES}")
     arguments = parser.parse_args()
 
     sequence = generated_sequence(200_000).decode()
     if arguments.fasta:
         sequence = "".join(arguments.fasta.read_text().splitlines()[1:]).upper()
-    options = shipped(arguments.model)
-    bench = Bench(options, device.open_device(needs_gpu=False), sequence, arguments.cache)
+    options, where = shipped(arguments.model), device.open_device(needs_gpu=False)
+    bench = Bench(options, where, sequence, arguments.cache, arguments.window, arguments.sites)
     bench.report("host", **{key: device.describe()[key] for key in ("gpu", "torch", "cuda")})
     failed = False
     for name in arguments.cases:

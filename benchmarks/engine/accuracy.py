@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.engine.bench import Bench
-from benchmarks.engine.speed import SITES
 
 # Random weights cannot predict labels, so thresholds call the same shares of variants as the
 # article's three do on BRCA1: Youden's, and those for 90% and 95% sensitivity.
@@ -13,26 +12,20 @@ _CALLED_SHARES = (0.339, 0.472, 0.564)
 _CODES = ("arc-bf16", "precise", "fast")
 
 
-def reference(bench: Bench) -> None:
-    """Fills the cache that `error` and `extreme` read."""
-    bench.report("reference", variants=len(bench.reference(bench.sites(SITES))))
-    bench.report("extreme reference", variants=len(bench.reference(bench.sites(2), "extreme")))
-
-
 def error(bench: Bench) -> None:
-    _errors(bench, SITES, "seeded")
+    _errors(bench, bench.accuracy_sites, "seeded")
 
 
 def extreme(bench: Bench) -> None:
-    _errors(bench, 2, "extreme")
+    _errors(bench, min(bench.accuracy_sites, 8), "extreme")
 
 
 def drift(bench: Bench) -> None:
     """Permuted channels stand in for a second GPU product."""
-    span = bench.sites(SITES)
+    span, window = bench.sites(bench.accuracy_sites), bench.accuracy_window
     for code in _CODES:
-        first = np.array(bench.score(code, span).deltas)
-        second = np.array(bench.score(code, span, weights="permuted").deltas)
+        first = np.array(bench.score(code, span, window).deltas)
+        second = np.array(bench.score(code, span, window, "permuted").deltas)
         ordered = np.sort(first)
         cuts = [round(share * len(first)) for share in _CALLED_SHARES]
         thresholds = [ordered[cut - 1 : cut + 1].mean() for cut in cuts]
@@ -47,11 +40,11 @@ def drift(bench: Bench) -> None:
 
 
 def _errors(bench: Bench, sites: int, weights: str) -> None:
-    span = bench.sites(sites)
-    expected = np.array(bench.reference(span, weights))
+    span, window = bench.sites(sites), bench.accuracy_window
+    expected = np.array(bench.reference(sites, weights))
     bench.report(f"{weights} deltas", variants=len(expected), median_size=np.median(abs(expected)))
     for code in _CODES:
-        errors = abs(bench.score(code, span, weights=weights).deltas - expected)
+        errors = abs(bench.score(code, span, window, weights).deltas - expected)
         bench.report(f"{weights} error, {code}", median=np.median(errors), worst=max(errors))
 
 

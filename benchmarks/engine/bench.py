@@ -23,6 +23,7 @@ from workloads.windows import generated_sequence
 
 SEED = 1
 WINDOW = 8192
+SITES = 34  # 102 variants
 PROMPT_LENGTHS = (6538, 7056, 6160, 7616)  # those of Arc's test
 
 _ARC_KERNELS = {"use_hcs_kernel": True, "use_hcm_kernel": True, "use_hcl_kernel": True}
@@ -47,6 +48,8 @@ class Bench:
     device: str
     sequence: str
     cache: Path
+    accuracy_window: int = WINDOW
+    accuracy_sites: int = SITES
     _loaded: dict[tuple[str, str], Any] = field(default_factory=dict)
     _runs: dict[object, Run] = field(default_factory=dict)
 
@@ -76,10 +79,10 @@ class Bench:
         device.release_memory()
 
     def sites(self, count: int) -> Span:
-        """Three alternates at each, as in the BRCA1 table."""
+        """Three alternates at each, as in the BRCA1 table. Always the first of the same SITES."""
         alleles = [
             (offset, self.sequence[offset], alt)
-            for offset in self._offsets(count)
+            for offset in self._offsets(SITES)[:count]
             for alt in "ACGT".replace(self.sequence[offset], "")
         ]
         return Span(self.sequence, [Variant(at, *each) for at, each in enumerate(alleles)])
@@ -135,16 +138,17 @@ class Bench:
             )
         return self._runs[key]
 
-    def reference(self, span: Span, weights: str = "seeded") -> list[float]:
+    def reference(self, sites: int, weights: str) -> list[float]:
         """Deltas from Arc's code in float32. Slow, so they are kept, and a stopped run resumes."""
-        inputs = json.dumps([self.options, SEED, weights, span.to_line()])
+        span, window = self.sites(sites), self.accuracy_window
+        inputs = json.dumps([self.options, SEED, weights, window, self.sites(SITES).to_line()])
         folder = self.cache / hashlib.sha256(inputs.encode()).hexdigest()[:16]
         folder.mkdir(parents=True, exist_ok=True)
         path = folder / records.RECORDS_FILE
         if len(_deltas(list(records.read(path, "scores")))) < len(span.variants):
-            spec = self.job(folder, "arc-fp32", span)
+            spec = self.job(folder, "arc-fp32", span, window=window)
             run_scoring(self.model("arc-fp32", weights), spec, folder)
-        return _deltas(list(records.read(path, "scores")))
+        return _deltas(list(records.read(path, "scores")))[: len(span.variants)]
 
     def _offsets(self, count: int) -> list[int]:
         margin = 20_000  # room for the longest window that is timed

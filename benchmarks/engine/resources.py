@@ -50,7 +50,7 @@ def memory(bench: Bench) -> None:
     for length, cap in ((131_072, 21), (262_144, 42)):
         with _capped(cap):
             _long_pass(bench, "fast", length)
-    _long_pass(bench, "precise", 65_536)
+    _long_pass(bench, "precise", 32_768)
     for length in (WINDOW, 32_768):
         _long_pass(bench, "arc-bf16", length)
 

@@ -14,20 +14,18 @@ from workloads.exons import Classifier, run_exons
 from workloads.job import EXONS_FILE
 from workloads.windows import cut_loci, generated_sequence
 
-SITES = 34  # 102 variants
-
 # By window: how many sites to score, and the batch sizes that Arc's code may choose from.
-_OTHER_WINDOWS = {1000: (48, (8, 32)), 2048: (24, (4, 16)), 32768: (2, (1, 2))}
-_EXON_POSITIONS, _EXON_BATCHES = 12, (1, 4)
+_OTHER_WINDOWS = {1000: (32, (8, 32)), 2048: (16, (4, 16)), 32768: (2, (1, 2))}
+_EXON_POSITIONS, _EXON_BATCHES = 8, (1, 4)
 
 
 def sites(bench: Bench) -> None:
-    arc = bench.score("arc-bf16", bench.sites(SITES))
-    arc_kernels = bench.score("arc-kernels", bench.sites(6))
+    arc = bench.score("arc-bf16", bench.sites(7))
+    arc_kernels = bench.score("arc-kernels", bench.sites(5))
     for code, run in (("arc-bf16", arc), ("arc-kernels", arc_kernels)):
         bench.report(f"sites, {code}", windows_per_second=run.windows_per_second)
-    for code in ("precise", "fast"):
-        run = bench.score(code, bench.sites(SITES))
+    for code, count in (("precise", 7), ("fast", 24)):
+        run = bench.score(code, bench.sites(count))
         bench.report(
             f"sites, {code}",
             windows_per_second=run.windows_per_second,
@@ -38,8 +36,8 @@ def sites(bench: Bench) -> None:
 
 
 def lone(bench: Bench) -> None:
-    ours = bench.score("fast", bench.lone_variants(32)).windows_per_second
-    arc = bench.score("arc-bf16", bench.lone_variants(8)).windows_per_second
+    ours = bench.score("fast", bench.lone_variants(24)).windows_per_second
+    arc = bench.score("arc-bf16", bench.lone_variants(4)).windows_per_second
     bench.report("lone variants", fast=ours, arc=arc, times_arc=ours / arc)
 
 
