@@ -1,11 +1,12 @@
 """Slurm as a site under test. Import all three fixtures."""
 
 import sys
-from contextlib import closing
+from functools import partial
 
 import pytest
 
 from launchers.slurm.platform import SlurmPlatform
+from tests.fakes.sandbox import wait_for
 from tests.fakes.slurm import slurm, slurm_daemons
 from tests.launchers.site import Site
 
@@ -16,5 +17,8 @@ __all__ = ["slurm", "slurm_daemons", "slurm_site"]
 def slurm_site(slurm, tmp_path):
     folder = tmp_path / "a lab's $(share)"
     platform = SlurmPlatform(provider="slurm", folder=folder, python=sys.executable, gpus=0)
-    with closing(Site("slurm", platform, tmp_path, 4)) as site:
-        yield site
+    site = Site("slurm", platform, tmp_path, 4)
+    yield site
+    slurm.mend()
+    for job in site.jobs:  # to the end, or the next test would find them on the same cluster
+        wait_for(partial(site.launcher.terminate, job))
