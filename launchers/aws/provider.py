@@ -71,9 +71,13 @@ class Aws(Provider[AwsPlatform]):
         with vm.leaving_nothing(lambda: groups.delete(api, where, group, new=True)):
             groups.open_ssh(api, job, group)
             for subnet in site.subnets:
-                if machine := self._launch(job, subnet, group, request):
-                    return machine
-            raise NoCapacity(f"AWS has no {platform.instance_type} in any zone of {where}.")
+                try:
+                    return self._launch(job, subnet, group, request)
+                except NoCapacity as error:
+                    last = error
+            raise NoCapacity(
+                f"AWS has no {platform.instance_type} in any zone of {where} ({last})."
+            )
 
     def list_machines(self, locations: Collection[str] | None) -> list[Machine]:
         def look(where: str) -> list[Machine]:
@@ -128,8 +132,8 @@ class Aws(Provider[AwsPlatform]):
 
     def _launch(
         self, job: Job[AwsPlatform], subnet: str, group: str, request: dict[str, Any]
-    ) -> Machine | None:
-        """None if the zone surely launched nothing. A token makes a repeat harmless in one zone."""
+    ) -> Machine:
+        """The token makes a repeat harmless, but only in the same zone."""
         try:
             reply = self._api.ec2(
                 job.location,
@@ -142,7 +146,7 @@ class Aws(Provider[AwsPlatform]):
             )
         except Rejected as error:
             if error.code in NO_CAPACITY:
-                return None
+                raise NoCapacity(error.code) from error
             if error.code == "IdempotentParameterMismatch":
                 raise Unreachable(str(error)) from error
             if error.code in OVER_QUOTA:

@@ -93,6 +93,7 @@ attach_gpus() {
     cuda=$(sed -n 's/.*CUDA Version: *\([0-9.]*\).*/\1/p' "$now/driver")
     ! older "${cuda:-$min_cuda}" "$min_cuda" ||
         fail "The driver has CUDA $cuda, and the image needs $min_cuda. Choose a newer boot_image."
+    nvidia-modprobe -u -c 0 || true # CUDA's devices must exist to be described
     # The toolkit's own service writes this file too, so the two never conflict.
     mkdir -p /var/run/cdi
     nvidia-ctk cdi generate --output=/var/run/cdi/nvidia.yaml

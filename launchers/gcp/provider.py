@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from launchers.gcp.api import Api
 
 OPERATION_SECONDS = 60.0  # a zone usually says within 30 s that it has no capacity
-QUEUE_SECONDS = 5.0  # Flex-start's operation lasts as long as its queue
+QUEUE_SECONDS = 20.0  # Flex-start's operation lasts as long as its queue
 HOST_KEY_SECONDS = 7.0  # Google allows ten reads a minute of a VM's guest attributes
 ENDINGS = {
     "compute.instances.preempted": "Google pre-empted the VM.",
