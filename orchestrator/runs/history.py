@@ -184,6 +184,8 @@ def _advance(attempt: Attempt, event: Event) -> None:
             attempt.dearer = not quoted or attempt.price.usd_per_hour > quoted.usd_per_hour
         case "queued":
             attempt.billed_from = event["until"]
+        case "metered":
+            attempt.metered_seconds = event["seconds"]
         case "started":
             attempt.started = time
         case "ended":

@@ -80,11 +80,12 @@ class _View:
         if not attempt or attempt.outcome or not attempt.started:
             return
         measured = worker.task.copy(attempt).work.seconds.get("scoring", 0) > MEASURED_AFTER_SECONDS
-        if measured and (end := time.time() + worker.task.seconds_left()) > attempt.deadline:
+        stops_at = worker.stops_at(attempt)
+        if measured and (end := time.time() + worker.task.seconds_left()) > stops_at:
             self._once(
                 (attempt.job, "late"),
                 f"{name}: at its measured speed this job needs until {moment(end)}, past its "
-                f"deadline of {moment(attempt.deadline)}. Its scores are kept, and another machine "
+                f"deadline of {moment(stops_at)}. Its scores are kept, and another machine "
                 "takes the rest if the cap and max_attempts allow.",
             )
 

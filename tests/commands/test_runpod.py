@@ -31,7 +31,7 @@ def test_the_demo_on_two_platforms_leaves_no_pod_and_no_secret(shell, runpod, ho
     result = shell("run", "--config", "demo", "--platforms", "P3,P5", "--yes", "--output", "run")
     assert (len(runpod.pods), runpod.live) == (2, [])
     assert deltas("run/P3/fast/scores.tsv") == deltas("run/P5/fast/scores.tsv")
-    assert "be back by" in result.err
+    assert "be back by" in result.err and "past its deadline" not in result.err
     assert re.search(r"P5 fast +P3 fast +met", result.out)
     assert Path("run/report.html").exists()
 
@@ -158,6 +158,16 @@ def test_a_create_that_works_but_answers_500_is_settled_by_name(shell, runpod, h
     runpod.fail("POST /v2/pods", problem(500), acted_on=True)
     shell("run", *QUICK, "--platforms", "P3")
     assert (len(runpod.calls("POST /v2/pods")), runpod.live) == (1, [])
+
+
+def test_a_job_that_will_miss_its_deadline_is_told_so_once(shell, runpod, hurried, monkeypatch):
+    def seconds_left(task):
+        return 9999 if task.progress.unscored < task.shard.variants else 1
+
+    monkeypatch.setattr("orchestrator.views.live.MEASURED_AFTER_SECONDS", 0)
+    monkeypatch.setattr("orchestrator.jobs.assignment.Assignment.seconds_left", seconds_left)
+    error = shell("run", *LONG, "--window", 1024, "--platforms", "P3").err
+    assert error.count("past its deadline") == 1
 
 
 def test_one_platform_failing_does_not_stop_another(shell, runpod_api, hurried):

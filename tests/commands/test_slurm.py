@@ -185,6 +185,7 @@ def test_the_queue_is_neither_priced_nor_reserved(shell, slurm):
 
     process = shell.spawn(*RUN, "--machines", "2", "--max-cost", "4.21")
     until(lambda: slurm.alive("%l") == ["1:00:00"] * 2)
+    assert shell("status", "run", "--json").json[0]["usd"] == 0
     process.send_signal(signal.SIGINT)
     assert process.wait(30) == 1
     assert receipt("cluster")["cost"]["all_in_usd"] == 0
@@ -198,3 +199,10 @@ def test_plan_warns_of_too_little_time_and_doctor_asks_slurm(shell, slurm):
     configure(partition="nowhere")
     assert "nowhere" in shell("doctor", "--platforms", "cluster", code=1).out
     assert not slurm.alive()
+
+
+def test_a_task_too_slow_for_its_time_limit_is_warned_of(shell, slurm, monkeypatch):
+    monkeypatch.setattr("orchestrator.views.live.MEASURED_AFTER_SECONDS", 0)
+    monkeypatch.setattr("orchestrator.jobs.assignment.Assignment.seconds_left", lambda _: 3600)
+    configure(time=30)
+    assert "past its deadline" in shell(*RUN, "--window", 512).err

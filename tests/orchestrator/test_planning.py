@@ -1,5 +1,4 @@
 import tarfile
-from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +9,6 @@ from orchestrator.errors import InputError
 from orchestrator.jobs import bundle, job_inputs
 from orchestrator.planning.estimates import Estimator
 from orchestrator.variants.prepared import Shard
-from orchestrator.views.live import display
 from tests.orchestrator.histories import attempt, history
 
 
@@ -62,25 +60,3 @@ def test_a_bundle_depends_on_its_contents_alone(tmp_path):
 
 def test_a_rented_machine_must_use_its_gpu_for_a_real_model(tmp_path):
     assert bundle.job_spec(loading.load("brca1"), tmp_path, "fast", [], rented=True).needs_gpu
-
-
-@pytest.mark.parametrize(("seconds_left", "told"), [(10, 0), (90_000, 1)])
-def test_a_job_that_will_miss_its_deadline_is_told_once(monkeypatch, capsys, seconds_left, told):
-    monkeypatch.setattr("time.time", lambda: 100)
-    past = history(attempt("a", 4, 0, 9, variants=5, seconds={"scoring": 30})[:3])
-    live = past.attempts["a"]
-    live.started, live.outcome = 1, None
-    task = SimpleNamespace(
-        unit=live.unit,
-        study=loading.load("demo"),
-        copy=lambda attempt: attempt,
-        progress=SimpleNamespace(unscored=0),
-        seconds_left=lambda: seconds_left,
-    )
-    worker = SimpleNamespace(
-        task=task, attempt=live, past=past.units[live.unit], activity="", note=""
-    )
-    with display() as watcher:
-        watcher([worker], 0)
-        watcher([worker], 0)
-    assert capsys.readouterr().err.count("past its deadline") == told
