@@ -19,6 +19,7 @@ STOCK_IMAGE = (  # the tag 2.13.0-cuda12.6-cudnn9-runtime
     "docker.io/pytorch/pytorch@"
     "sha256:6acf597eeb8e376a96580dde4952f37cc017fef732bb40bfc73f28f25e3f64b4"
 )
+PRICED_KEYS = {"provider", "gpu", "gpus", "machine_type", "instance_type", "provisioning"}
 
 Length = Annotated[int, Field(ge=16, le=LONGEST_WINDOW)]
 Distinct = AfterValidator(lambda items: list(dict.fromkeys(items)))
@@ -148,7 +149,10 @@ class Study(Settings):
 
 def _completed(name: str, fields: dict[str, Any], study: dict[str, Any]) -> dict[str, Any]:
     """A platform's own settings, over the shipped one of that name, over the study's image."""
-    fields = {**shipped.part("platforms").get(name, {}), **fields}
+    usual = dict(shipped.part("platforms").get(name, {}))
+    if any(fields[key] != usual.get(key) for key in PRICED_KEYS & set(fields)):
+        usual.pop("list_price", None)  # it is another machine's
+    fields = usual | fields
     if fields.get("provider") in ("local", "slurm"):
         return fields
     shared = {key: study.get(key, Study.model_fields[key].default) for key in ("image", "min_cuda")}

@@ -44,7 +44,7 @@ class Quote:
     speed_from: str
     expected_seconds: float
     expected_usd: float | None
-    hold_usd: float | None
+    hold_usd: float | None  # what a finished machine costs while nobody is there to delete it
     deadline_seconds: float
     most_usd: float | None  # for the first attempts; retries may spend up to the cap
     deadline_kept: str
@@ -129,6 +129,9 @@ def _quote(
 ) -> Quote:
     study, platform = estimator.study, estimator.study.platform(name)
     expected = [estimator.setup_seconds(platform) + seconds for seconds in work]
+    waits = [max(0, end - done) for end, done in zip(deadlines, expected, strict=True)]
+    if platform.provider != "gcp":  # whose machines cannot delete themselves
+        waits = [min(wait, 60 * study.hold_minutes) for wait in waits]
     obstacle = obstacle_to(estimator, name, precision)
     if price is None and isinstance(platform, CloudPlatform):
         obstacle = obstacle or "no price is known, so no cap could hold. Set its list_price."
@@ -149,7 +152,7 @@ def _quote(
         speed_from=estimator.speed(platform, precision)[1],
         expected_seconds=max(expected),
         expected_usd=usd(sum(expected)),
-        hold_usd=usd(60 * study.hold_minutes * len(work) * isinstance(platform, CloudPlatform)),
+        hold_usd=usd(sum(waits)) if isinstance(platform, CloudPlatform) else None,
         deadline_seconds=max(deadlines),
         most_usd=usd(sum(deadlines) + TEARDOWN_SECONDS * len(work)),
         deadline_kept=DEADLINE_KEEPER[platform.provider],

@@ -45,10 +45,10 @@ def show_plan(plan: Plan, console: Console) -> None:
 def back_by(plan: Plan) -> str:
     """Until they are pulled, results exist only on the machines."""
     hold = plan.study.hold_minutes
-    soonest = min(quote.expected_seconds for quote in plan.quotes if quote.hold_usd)
+    soonest = min(quote.expected_seconds for quote in plan.quotes if quote.hold_usd is not None)
     return (
         f"If this computer sleeps, be back by {moment(time.time() + soonest + 60 * hold)} and run "
-        f"`study resume`: a finished machine ends itself after {hold:g} minutes (--hold). "
+        f"`study resume`: a finished machine may end itself after {hold:g} minutes (--hold). "
         f"The worst case costs {dollars(plan.study.max_cost)}."
     )
 
@@ -69,7 +69,7 @@ def _row(quote: Quote) -> tuple[str, ...]:
 def _small_print(plan: Plan, quote: Quote) -> list[str]:
     if quote.obstacle:
         return [f"{quote.platform}: {quote.obstacle}"]
-    if not quote.hold_usd or not quote.price:
+    if quote.hold_usd is None or not quote.price:
         return []
     sent = (
         " Stretches of the reference and your variants on them go there; no file or sample names, "
@@ -77,6 +77,8 @@ def _small_print(plan: Plan, quote: Quote) -> list[str]:
     )
     return [
         f"{quote.platform}: {quote.provider} in {', '.join(quote.locations)}. Price: "
-        f"{quote.price.source}, {quote.price.date}. Speed from {quote.speed_from}. Hold "
-        f"{dollars(quote.hold_usd)}. Deadline {quote.deadline_kept}." + sent * plan.study.private
+        f"{quote.price.source}, {quote.price.date}. Speed: {quote.speed_from}. Holding results "
+        f"while you are away: {dollars(quote.hold_usd)}. Deadline: {quote.deadline_kept}."
+        + sent
+        * plan.study.private
     ]

@@ -112,3 +112,10 @@ def test_the_real_inputs_are_found_by_hash_and_prepared(data, tmp_path, name, va
         assert job_inputs.exon_bases(tmp_path) == 122 * 2 * 8192
         assert sum(json.loads((tmp_path / "exon-labels.json").read_text())) == 61
         assert (tmp_path / "exons.json").read_text().islower()
+
+
+def test_another_machine_does_not_inherit_the_shipped_list_price(load):
+    where = {"locations": ["us-east-1"]}
+    assert load(platforms={"P4": where}).platform("P4").list_price
+    larger = where | {"instance_type": "g6e.48xlarge"}
+    assert load(platforms={"P4": larger}).platform("P4").list_price is None
