@@ -14,7 +14,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	shellcheck .ci/run launchers/boot/*.sh
+	shellcheck .ci/* launchers/boot/*.sh
 
 # Records what is installed, by name and version alone.
 lock: .venv/.dev
