@@ -1,4 +1,7 @@
-"""What a job needs in GPU memory and time, known before any machine exists. Needs no torch."""
+"""What a job needs in GPU memory and time, known before any machine exists. Needs no torch.
+
+The estimates follow the measurements in docs/performance.md.
+"""
 
 from workloads.evo2.architecture import Architecture
 from workloads.job import Precision
@@ -6,6 +9,17 @@ from workloads.job import Precision
 GPU_CHUNK = 8192  # rows at a time
 
 _GIB = 2**30
+
+# Operations a second that explain the time of all but attention, and of attention.
+# `arc-fp8` and `arc-fp32` are rough: they rest on speeds at one window.
+_H100_RATES: dict[Precision, tuple[float, float]] = {
+    "fast": (606e12, 444e12),
+    "precise": (295e12, 100e12),
+    "arc-fp8": (405e12, 38e12),
+    "arc-bf16": (388e12, 38e12),
+    "arc-fp32": (51e12, 10e12),
+}
+_LEAST_BLOCK_SECONDS = 3.9e-4  # for half a window, however short
 
 
 def sites_at_once(window: int) -> int:
@@ -18,48 +32,43 @@ def suffixes_at_once(length: int) -> int:
 
 
 def scoring_gib(architecture: Architecture, precision: Precision, window: int) -> float:
-    """Peak allocated memory while scoring sites of up to three alternates."""
+    """Peak memory of a job whose sites have up to three alternates, gates included."""
     if precision.startswith("arc-"):
         return _arc_gib(architecture, precision, window)
-    return _engine_gib(architecture, precision, window, rows=5 * window // 2, longest=window // 2)
+    # A `fast` job checks a few of its variants in `precise`, which takes more.
+    site = _pass_bytes(architecture, "precise", window, rows=5 * window // 2, longest=window // 2)
+    return (2 * architecture.parameters + sites_at_once(window) * site) / _GIB
 
 
 def long_pass_gib(architecture: Architecture, precision: Precision, length: int) -> float:
-    """Peak allocated memory of `Model.score_long`."""
+    """Peak memory of `Model.score_long`. On Hopper, `fast` takes 8 KiB a base less at 7B."""
     if precision.startswith("arc-"):
         return _arc_gib(architecture, precision, length)
-    return _engine_gib(architecture, precision, length, rows=length, longest=length)
+    work = _pass_bytes(architecture, precision, length, rows=length, longest=length)
+    return (2 * architecture.parameters + work) / _GIB
 
 
 def h100_tokens_per_second(architecture: Architecture, precision: Precision, window: int) -> float:
     """Tokens computed: a shared prefix counts once in our engine, and once a window in Arc's."""
-    matrix_rate, attention_rate = _H100_FLOPS[precision]
+    matrix_rate, attention_rate = _H100_RATES[precision]
     attention = 2 * architecture.kinds.count("attention") * architecture.width * window
-    return 1 / (2 * architecture.parameters / matrix_rate + attention / attention_rate)
+    seconds = 2 * architecture.parameters / matrix_rate + attention / attention_rate
+    return 1 / max(seconds, len(architecture.kinds) * _LEAST_BLOCK_SECONDS / (window / 2))
 
 
-_H100_FLOPS: dict[Precision, tuple[float, float]] = {
-    "fast": (620e12, 400e12),
-    "precise": (300e12, 120e12),
-    "arc-fp8": (340e12, 100e12),
-    "arc-bf16": (335e12, 100e12),
-    "arc-fp32": (48e12, 30e12),
-}
-
-
-def _engine_gib(
+def _pass_bytes(
     architecture: Architecture, precision: Precision, window: int, rows: int, longest: int
-) -> float:
+) -> int:
     size = 4 if precision == "precise" else 2  # bytes in an operand's or a product's entry
     width = architecture.width
     streams = rows * width * (4 + size)
     cache = window * (2 * width * size + 4 * architecture.head_width)
-    work = min(longest, GPU_CHUNK) * size * (3 * architecture.mlp_width + 5 * width)
-    return (2 * architecture.parameters + streams + cache + work) / _GIB
+    chunk = min(longest, GPU_CHUNK) * size * (3 * architecture.mlp_width + 6 * width)
+    return streams + cache + chunk
 
 
 def _arc_gib(architecture: Architecture, precision: Precision, length: int) -> float:
     size = 4 if precision == "arc-fp32" else 2
     # Arc's long filter holds two float32 arrays of (channel, mode, position).
-    work = length * architecture.width * (8 * architecture.modes + 8 * size)
+    work = length * architecture.width * (8 * architecture.modes + 9 * size)
     return (size * architecture.parameters + work) / _GIB

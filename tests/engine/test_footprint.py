@@ -1,0 +1,49 @@
+"""The estimates against the H100 measurements in docs/performance.md, and the article's."""
+
+import pytest
+
+from workloads.evo2 import footprint
+from workloads.evo2.architecture import Architecture, shipped
+
+EVO2_7B = Architecture.from_arc(shipped("evo2_7b"))
+
+
+@pytest.mark.parametrize(
+    ("precision", "window", "measured"),
+    [
+        ("fast", 1000, 39_964),
+        ("fast", 2048, 44_951),
+        ("fast", 8192, 44_472),
+        ("fast", 32_768, 40_399),
+        ("fast", 1_048_576, 1_048_576 / 112.3),
+        ("precise", 8192, 20_794),
+        ("precise", 32_768, 32_768 / 1.714),
+        ("arc-bf16", 8192, 8192 * 2.860),
+        ("arc-bf16", 32_768, 32_768 / 2.261),
+        ("arc-fp8", 8192, 8192 * 2.919),
+    ],
+)
+def test_speed_is_within_a_tenth_or_so(precision, window, measured):
+    estimate = footprint.h100_tokens_per_second(EVO2_7B, precision, window)
+    assert 0.88 < estimate / measured < 1.03
+
+
+@pytest.mark.parametrize(
+    ("precision", "length", "measured"),
+    [
+        ("fast", 131_072, 16.97),
+        ("fast", 262_144, 21.03),
+        ("fast", 1_048_576, 45.38),
+        ("precise", 32_768, 16.02),
+        ("arc-bf16", 8192, 16.83),
+        ("arc-bf16", 32_768, 30.36),
+        ("arc-fp32", 8192, 29.6),
+    ],
+)
+def test_memory_of_a_pass_is_never_underestimated(precision, length, measured):
+    assert 0.999 < footprint.long_pass_gib(EVO2_7B, precision, length) / measured < 1.2
+
+
+def test_a_fast_job_leaves_room_for_its_check_in_precise():
+    fast, precise = (footprint.scoring_gib(EVO2_7B, each, 8192) for each in ("fast", "precise"))
+    assert 14.05 < precise <= fast < 21
