@@ -12,7 +12,10 @@ from workloads.evo2.weights import Attention, prepare
 def errors(options, kernels, device, lengths):
     """The worst relative error of each operation, over consecutive chunks of these lengths."""
     architecture = Architecture.from_arc(options)
-    tensors, results = SeededTensors(architecture, 1, device), []
+    tensors, results = dict(SeededTensors(architecture, 1, device)), []
+    # Weight decay can leave a head with no queries or keys.
+    attention = architecture.kinds.index("attention")
+    tensors[f"blocks.{attention}.inner_mha_cls.Wqkv.weight"][: 2 * architecture.head_width] = 0
     for operations in (Operations(), kernels):
         weights = prepare(architecture, tensors, device, operations.operand_dtype)
         results.append(dict(_outputs(weights, operations, kernels, lengths)))

@@ -21,7 +21,7 @@ ENGINES = [
 
 DEMO = shipped("demo")
 ONE_OF_EACH = {key: value for key, value in DEMO.items() if "layer" in key}
-# Two heads, filter groups that fill no tile, and blocks that read the attention's output.
+# Three heads, filter groups that fill no tile, and blocks that read the attention's output.
 ODD = DEMO | {
     "hidden_size": 96,
     "num_filters": 96,

@@ -15,6 +15,7 @@ from workloads.evo2.architecture import Architecture, Kind
 from workloads.evo2.checkpoint import Tensors, stored_dtype
 
 FULL = 2.0**15
+_LEAST_SCALE = 2.0**-100
 
 
 @dataclass(frozen=True)
@@ -144,9 +145,11 @@ class _Reader:
         # Rotation and the logits mix a head's channels, so those share one scale.
         first = self.input(at + "pre_norm.scale", stored.transpose(0, 1).flatten(0, 2), head_width)
         query_scale, key_scale, value_scale = first.matrix.scale.view(3, -1)
+        logit_scale = (query_scale * key_scale)[::head_width] / math.sqrt(head_width)
         attention = Attention(
             frequencies=self.read(at + "inner_mha_cls.rotary_emb.inv_freq"),
-            logit_scale=(query_scale * key_scale)[::head_width] / math.sqrt(head_width),
+            # A dead head's would be zero, which turns the mask's infinities into NaN.
+            logit_scale=logit_scale.clamp_min(_LEAST_SCALE),
         )
         return first, attention, self.output(at + "inner_mha_cls.out_proj", value_scale)
 
@@ -193,7 +196,7 @@ class _Reader:
 
 def _power_above(values: Tensor) -> Tensor:
     """The next power of two. Zeros get a tiny one, so that dead channels take up no range."""
-    exponent = values.float().clamp_min(2.0**-100).view(torch.int32) >> 23
+    exponent = values.float().clamp_min(_LEAST_SCALE).view(torch.int32) >> 23
     return ((exponent + 1) << 23).view(torch.float32)
 
 
