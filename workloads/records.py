@@ -17,7 +17,6 @@ done     workload, once all of its records are written
 failed   message, retry (whether another machine might do better)
 """
 
-import fcntl
 import json
 import time
 import zlib
@@ -36,10 +35,12 @@ class DamagedRecordError(ValueError):
 
 
 def append(path: Path, kind: str, **fields: object) -> None:
-    """Safe to call from several processes at once."""
+    """Safe from several processes at once: it is one write to a file opened for appending.
+
+    There is no lock, as Lustre and NFS can refuse one.
+    """
     line = encode({"kind": kind, "time": time.time(), **fields})
     with path.open("ab") as records:
-        fcntl.flock(records, fcntl.LOCK_EX)
         records.write(line)
 
 
@@ -58,7 +59,6 @@ def read(path: Path, kind: str) -> Iterator[Record]:
 def drop_torn_line(path: Path) -> None:
     """Remove what a killed writer left unfinished, which would spoil the next record."""
     with path.open("a+b") as records:
-        fcntl.flock(records, fcntl.LOCK_EX)
         records.seek(0)
         records.truncate(sum(len(line) for line in records if line.endswith(b"\n")))
 
