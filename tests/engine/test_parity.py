@@ -65,3 +65,12 @@ def test_a_seed_is_the_same_model_in_arcs_bfloat16():
 def test_fp8_does_not_fall_back_to_bfloat16():
     with pytest.raises(JobError, match=r"arc-fp8 needs .* arc-bf16"):
         load_model(DEMO, 1, "arc-fp8", "cpu")
+
+
+def test_arcs_float32_turns_off_the_tf32_that_an_image_turned_on():
+    torch.set_float32_matmul_precision("high")
+    try:
+        load_model(DEMO, 1, "arc-fp32", "cpu")
+        assert not torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.set_float32_matmul_precision("highest")

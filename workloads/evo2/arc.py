@@ -31,6 +31,8 @@ class ArcModel:
     ) -> None:
         self._device = torch.device(device)
         self._float32 = precision == "arc-fp32"
+        if self._float32:  # NVIDIA's images, the article's among them, turn TF32 on
+            torch.set_float32_matmul_precision("highest")
         has_flash_attention = _provide_flash_attention()
         try:
             # On import, vortex opens a log file in the working folder.
@@ -137,7 +139,6 @@ def _require_fp8(device: torch.device) -> None:
 
 
 def _confirm_fp8(module: Any) -> None:
-    # A trial pass would prove more, but it would move FP8's calibration and so the scores.
     projections = [block.projections for block in module.blocks if hasattr(block, "projections")]
     if not all(
         getattr(layer, "use_fp8_input_projections", False) and hasattr(layer, "fp8_meta")
