@@ -7,10 +7,13 @@ from typing import Any
 import torch
 
 from workloads.errors import JobError, MachineError
+from workloads.job import Precision, runs_arcs_code
 
 
-def open_device(needs_gpu: bool) -> str:
+def open_device(needs_gpu: bool, precision: Precision) -> str:
     if torch.cuda.is_available():
+        if not runs_arcs_code(precision):
+            _require_kernel_support(precision)
         torch.zeros(1, device="cuda").item()  # start CUDA while the weights are being checked
         return "cuda:0"
     if not needs_gpu:
@@ -24,6 +27,20 @@ def open_device(needs_gpu: bool) -> str:
         "This job needs a GPU, but PyTorch finds none. Check that one is attached, and that its "
         f"driver supports CUDA {torch.version.cuda}."
     )
+
+
+def _require_kernel_support(precision: Precision) -> None:
+    """Otherwise the kernels would fail in Triton's words, and only after the download."""
+    if tuple(map(int, torch.__version__.split(".")[:2])) < (2, 11):
+        raise JobError(
+            f"On a GPU, {precision} needs PyTorch 2.11 or newer, and this is {torch.__version__}. "
+            "Use a newer image or environment, or --precision arc-bf16."
+        )
+    if torch.cuda.get_device_capability(0) < (8, 0):
+        raise JobError(
+            f"This GPU is too old for {precision}, which needs Ampere or newer. Use another GPU, "
+            "or set CUDA_VISIBLE_DEVICES to nothing to run a small model on the CPU."
+        )
 
 
 def describe() -> dict[str, Any]:

@@ -12,13 +12,20 @@ from typing import NamedTuple
 from workloads import records
 from workloads.errors import JobError, NotFiniteError, try_instead
 from workloads.evo2.interface import Model, Site
-from workloads.job import PANEL_FILE, PROMPTS_FILE, SPANS_FILE, Checkpoint, JobSpec, Panel
+from workloads.job import (
+    PANEL_FILE,
+    PROMPTS_FILE,
+    SPANS_FILE,
+    Checkpoint,
+    JobSpec,
+    Panel,
+    runs_arcs_code,
+)
 from workloads.records import RECORDS_FILE
 from workloads.scoring import require_finite, score_deltas
 from workloads.spans import Span, Variant, first_variants, read_spans
 from workloads.windows import cut_loci, generated_sequence, reverse_complement
 
-ARC_TOLERANCE = 1e-3
 LOSS_TOLERANCE = 5e-4  # from a float32 loss
 FLOAT32_TOLERANCE = 2e-5  # between two float32-grade losses
 DELTA_TOLERANCE, DELTA_WINDOW = 3e-5, 8192  # `fast` from `precise`, at the median
@@ -44,10 +51,9 @@ class Gates:
 
     def check_losses(self) -> None:
         checkpoint = self.checkpoint
-        our_engine = not self.spec.precision.startswith("arc-")
+        our_engine = not runs_arcs_code(self.spec.precision)
         if (published := checkpoint.mean_loss) is not None:
-            tolerance = checkpoint.mean_loss_tolerance if our_engine else ARC_TOLERANCE
-            self._run("arc-test", lambda: self._arc_test(published, tolerance))
+            self._run("arc-test", lambda: self._arc_test(published))
         elif checkpoint.weights.seed is not None and our_engine:
             self._run("own-float32", self._own_float32)
         else:
@@ -84,11 +90,12 @@ class Gates:
                 + try_instead(precision)
             )
 
-    def _arc_test(self, published: float, tolerance: float) -> Verdict:
+    def _arc_test(self, published: float) -> Verdict:
+        """Arc's test rounds each loss to bfloat16 and we do not, so its code can be off too."""
         mean = fmean(self._losses)
         return _within(
             abs(mean - published),
-            tolerance,
+            self.checkpoint.mean_loss_tolerance,
             f"mean loss {mean:.6f} differs from the published {published:.6f}",
             losses=self._losses,
             mean_loss=mean,

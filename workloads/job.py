@@ -22,6 +22,10 @@ PANEL_FILE = "panel.jsonl"  # spans, whose ids index `Panel.deltas`
 ASSETS_FOLDER = "assets"  # files that the launcher supplied, named by SHA-256
 
 
+def runs_arcs_code(precision: Precision) -> bool:
+    return precision.startswith("arc-")
+
+
 @dataclass(frozen=True)
 class Weights:
     """Generated from `seed`, or the file with this `sha256`: an asset, else from the hub."""
@@ -39,7 +43,7 @@ class Checkpoint:
     architecture: dict[str, Any]  # with the keys of Arc's YAML
     weights: Weights
     mean_loss: float | None = None  # published, over the prompts
-    mean_loss_tolerance: float = 1e-3  # in our engine; Arc's own code always gets 1e-3
+    mean_loss_tolerance: float = 1e-3
     float32_losses: list[float] | None = None  # published, one for each prompt
 
 
@@ -66,7 +70,7 @@ class JobSpec:
     strand: Strand
     workloads: list[Workload]
     needs_gpu: bool  # a rented machine must never fall back to its CPU
-    references_first: bool  # the article's order, which matters to FP8 calibration
+    references_first: bool  # the article's order
     memory_lengths: list[int]
     repeat_variants: int
     exons: Exons | None

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from workloads import children
 from workloads.errors import JobError, MachineError
-from workloads.job import JobSpec
+from workloads.job import JobSpec, runs_arcs_code
 
 REQUIREMENTS = Path(__file__).with_name("requirements")  # one file for each importable name
 PACKAGES_FOLDER = ".packages"
@@ -33,11 +33,10 @@ _PIP_OPTIONS = (
 
 def needed(spec: JobSpec) -> list[str]:
     """By a job whose weights are supplied: modules, and `cc` for a C compiler."""
-    arc = spec.precision.startswith("arc-")
     needs = {
-        "vortex": arc,
+        "vortex": runs_arcs_code(spec.precision),
         "safetensors": spec.exons and spec.exons.classifier.seed is None,
-        "cc": spec.needs_gpu and not arc,
+        "cc": spec.needs_gpu,  # Arc's rotation is a Triton kernel too
     }
     return [need for need, wanted in needs.items() if wanted]
 

@@ -13,7 +13,7 @@ from statistics import fmean
 from workloads import records
 from workloads.errors import NotFiniteError
 from workloads.evo2.interface import Model, Site
-from workloads.job import SCORED_FILE, SPANS_FILE, JobSpec, Precision
+from workloads.job import SCORED_FILE, SPANS_FILE, JobSpec, Precision, runs_arcs_code
 from workloads.records import RECORDS_FILE
 from workloads.spans import Span, Variant, first_variants, read_spans
 from workloads.windows import Locus, cut_loci
@@ -140,7 +140,7 @@ def _compute(
 
 
 def _tokens(site: Site, precision: Precision) -> int:
-    prefixes = len(site.suffixes) if precision.startswith("arc-") else 1
+    prefixes = len(site.suffixes) if runs_arcs_code(precision) else 1
     return prefixes * len(site.prefix) + sum(map(len, site.suffixes))
 
 

@@ -25,7 +25,7 @@ class Stages:
         self._spec = JobSpec.read(folder)
 
     def open(self) -> dict[str, Any]:
-        self._device = device.open_device(self._spec.needs_gpu)
+        self._device = device.open_device(self._spec.needs_gpu, self._spec.precision)
         return device.describe()
 
     def load(self, checkpoint: Checkpoint, weights: Path | int) -> None:

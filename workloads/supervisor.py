@@ -7,7 +7,7 @@ from pathlib import Path
 from workloads import records
 from workloads.errors import JobError, MachineError, explain
 from workloads.gpus import Sampler, driver_version, visible_gpus
-from workloads.job import Checkpoint, Exons, JobSpec, Workload
+from workloads.job import Checkpoint, Exons, JobSpec, Workload, runs_arcs_code
 from workloads.records import RECORDS_FILE
 from workloads.supplies import Supplies
 from workloads.worker import Worker, ask
@@ -76,7 +76,7 @@ class Supervisor:
 
     def _order_supplies(self) -> None:
         self._supplies.weights(self._spec.checkpoint.weights)
-        if self._spec.precision.startswith("arc-"):
+        if runs_arcs_code(self._spec.precision):
             self._supplies.package("vortex")
         if "exons" in self._wanted:
             self._supplies.weights(self._exons.checkpoint.weights)
@@ -101,7 +101,7 @@ class Supervisor:
         if checkpoint != self._loaded:
             self._enter("weights")
             weights = self._supplies.weights(checkpoint.weights).result()
-            if self._spec.precision.startswith("arc-"):
+            if runs_arcs_code(self._spec.precision):
                 self._supplies.package("vortex").result()
             ask(self._workers, "load", checkpoint, weights)
             self._loaded = checkpoint

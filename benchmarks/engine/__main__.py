@@ -36,7 +36,7 @@ def main() -> int:
     sequence = generated_sequence(200_000).decode()
     if arguments.fasta:
         sequence = "".join(arguments.fasta.read_text().splitlines()[1:]).upper()
-    options, where = shipped(arguments.model), device.open_device(needs_gpu=False)
+    options, where = shipped(arguments.model), device.open_device(False, "fast")
     bench = Bench(options, where, sequence, arguments.cache, arguments.window, arguments.sites)
     bench.report("host", **{key: device.describe()[key] for key in ("gpu", "torch", "cuda")})
     failed = False

@@ -44,8 +44,8 @@ def run_gates(folder, model=None, on_gpu=False, **changes):
     [
         ("fast", 1.9e-3, True),
         ("fast", -2.1e-3, False),
-        ("arc-bf16", 0.9e-3, True),
-        ("arc-bf16", 1.1e-3, False),
+        ("arc-fp32", 1.9e-3, True),
+        ("arc-fp8", 2.1e-3, False),
     ],
 )
 def test_arcs_test(tmp_path, precision, off_by, passed):

@@ -4,7 +4,7 @@ The estimates follow the measurements in docs/performance.md.
 """
 
 from workloads.evo2.architecture import Architecture
-from workloads.job import Precision
+from workloads.job import Precision, runs_arcs_code
 
 GPU_CHUNK = 8192  # rows at a time
 
@@ -33,7 +33,7 @@ def suffixes_at_once(length: int) -> int:
 
 def scoring_gib(architecture: Architecture, precision: Precision, window: int) -> float:
     """Peak memory of a job whose sites have up to three alternates, gates included."""
-    if precision.startswith("arc-"):
+    if runs_arcs_code(precision):
         return _arc_gib(architecture, precision, window)
     # A `fast` job checks a few of its variants in `precise`, which takes more.
     site = _pass_bytes(architecture, "precise", window, rows=5 * window // 2, longest=window // 2)
@@ -42,7 +42,7 @@ def scoring_gib(architecture: Architecture, precision: Precision, window: int) -
 
 def long_pass_gib(architecture: Architecture, precision: Precision, length: int) -> float:
     """Peak memory of `Model.score_long`. On Hopper, `fast` takes 8 KiB a base less at 7B."""
-    if precision.startswith("arc-"):
+    if runs_arcs_code(precision):
         return _arc_gib(architecture, precision, length)
     work = _pass_bytes(architecture, precision, length, rows=length, longest=length)
     return (2 * architecture.parameters + work) / _GIB

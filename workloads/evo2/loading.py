@@ -13,7 +13,7 @@ from workloads.evo2.engine import Engine
 from workloads.evo2.interface import Model
 from workloads.evo2.seeded import SeededTensors
 from workloads.evo2.weights import prepare
-from workloads.job import Precision
+from workloads.job import Precision, runs_arcs_code
 
 
 def load_model(
@@ -21,22 +21,23 @@ def load_model(
 ) -> Model:
     """`weights` is a checkpoint whose hash has been checked, or a seed for generated ones."""
     shape = Architecture.from_arc(architecture)
-    arcs = precision.startswith("arc-")
     tensors: Tensors
     if isinstance(weights, Path):
         tensors = read_checkpoint(weights, shape)
-        if arcs:  # its own loader also restores the file's FP8 state
+        if runs_arcs_code(precision):  # its own loader also restores the file's FP8 state
             return ArcModel(architecture, weights, precision, device)
     else:
-        # Arc's loader holds all tensors beside its own copy, and a small GPU has room for one.
-        tensors = SeededTensors(shape, weights, "cpu" if arcs else device)
+        tensors = SeededTensors(shape, weights, device)
+        if runs_arcs_code(precision):
+            # Its loader holds all tensors beside its own copy, and a small GPU has room for one.
+            tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
     return build_model(architecture, tensors, precision, device)
 
 
 def build_model(
     architecture: Mapping[str, Any], tensors: Tensors, precision: Precision, device: str
 ) -> Model:
-    if precision.startswith("arc-"):
+    if runs_arcs_code(precision):
         return ArcModel(architecture, tensors, precision, device)
     dtype = torch.float32 if device == "cpu" else torch.float16
     weights = prepare(Architecture.from_arc(architecture), tensors, device, dtype)
