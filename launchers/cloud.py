@@ -11,7 +11,14 @@ from contextlib import suppress
 from typing import Generic
 
 from launchers.contract import Finding, Job, Phase, Price, Resource, Status, Verdict
-from launchers.errors import BadMachine, LaunchError, NoCapacity, Refused, Unreachable
+from launchers.errors import (
+    BadMachine,
+    LaunchError,
+    NoCapacity,
+    Refused,
+    Unreachable,
+    only_launch_errors,
+)
 from launchers.inventory import PASSES, Inventory, union
 from launchers.keys import Keys
 from launchers.machine import Address, C, Machine, Provider, State
@@ -31,12 +38,14 @@ class CloudLauncher(Generic[C]):
         self._remotes: dict[str, Remote] = {}
         self._lock = threading.Lock()
 
+    @only_launch_errors()
     def account(self) -> str:
         return self.provider.account()
 
     def price(self, platform: C, location: str) -> Price | None:
         return self.provider.quote(platform, location)
 
+    @only_launch_errors()
     def submit(self, job: Job[C]) -> None:
         try:
             keys = Keys.make(job.home)
@@ -53,6 +62,7 @@ class CloudLauncher(Generic[C]):
             remote.since = time.monotonic()
         remote.note(resource=machine.resource, visible_by=time.time() + self.settle_seconds)
 
+    @only_launch_errors()
     def observe(self, job: Job[C]) -> Status:
         remote = self._remote(job)
         if remote.connected:
@@ -60,6 +70,7 @@ class CloudLauncher(Generic[C]):
                 return remote.status()
         return self._connect(job, remote) or remote.status()
 
+    @only_launch_errors()
     def start(self, job: Job[C]) -> None:
         remote = self._remote(job)
         with remote.starting:
@@ -69,6 +80,7 @@ class CloudLauncher(Generic[C]):
             elif phase not in (Phase.RUNNING, Phase.FINISHED):
                 raise Unreachable(f"{job.name} cannot be started, as it is {phase}.")
 
+    @only_launch_errors()
     def fetch(self, job: Job[C], file: str, offset: int) -> bytes:
         remote = self._remote(job)
         if remote.connected:
@@ -81,10 +93,12 @@ class CloudLauncher(Generic[C]):
     def diagnose(self, job: Job[C]) -> str:
         resource = self._remote(job).notes.resource
         try:
-            return printable(self.provider.diagnose(resource)) if resource else ""
+            with only_launch_errors():
+                return printable(self.provider.diagnose(resource)) if resource else ""
         except LaunchError as error:
             return f"The provider's logs could not be read: {error}"
 
+    @only_launch_errors()
     def terminate(self, job: Job[C]) -> bool:
         remote = self._remote(job)
         remote.disconnect()
@@ -94,22 +108,26 @@ class CloudLauncher(Generic[C]):
             self._remotes.pop(job.name, None)
         return gone
 
+    @only_launch_errors()
     def list_owned(self) -> list[Resource]:
         machines = union(self.provider.list_machines(None) for _ in range(PASSES))
         return [machine.resource for machine in machines] + self.provider.list_extras()
 
+    @only_launch_errors()
     def delete(self, resource: Resource) -> bool:
         if resource.kind != self.provider.kind:
             return self.provider.delete_extra(resource)
         self._inventory.watch(resource.name, resource.location)
         return self._remove(resource.name, resource.owner, [resource], None)
 
+    @only_launch_errors()
     def billed(self, job_id: str, start: float, end: float) -> float | None:
         return self.provider.billed(job_id, start, end)
 
     def check(self, platform: C) -> list[Finding]:
         try:
-            return self.provider.check(platform)
+            with only_launch_errors():
+                return self.provider.check(platform)
         except LaunchError as error:
             return [Finding("quota and stock", Verdict.NOT_CHECKABLE, str(error))]
 
@@ -186,7 +204,7 @@ class CloudLauncher(Generic[C]):
         return machine
 
     def _why_gone(self, remote: Remote, machine: Machine | None) -> str:
-        with suppress(LaunchError):
+        with suppress(LaunchError), only_launch_errors():
             if remote.notes.resource and (why := self.provider.why_gone(remote.notes.resource)):
                 return why
         return machine.detail if machine else ""

@@ -8,6 +8,9 @@ LaunchError
 └── BadMachine    delete this machine; another may do
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class LaunchError(Exception):
     """The message names the cause and, where there is one, the fix. It holds no secret."""
@@ -31,3 +34,14 @@ class Unreachable(LaunchError):
 
 class BadMachine(LaunchError):
     """The wrong location, GPU or host key, or a machine that cannot start."""
+
+
+@contextmanager
+def only_launch_errors() -> Iterator[None]:
+    """An answer that trips up its reader proves nothing. Its words may be secret, so none shows."""
+    try:
+        yield
+    except LaunchError:
+        raise
+    except Exception as error:
+        raise Unreachable(f"The answer could not be used ({type(error).__name__}).") from error

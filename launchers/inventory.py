@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
-from launchers.errors import Unreachable
+from launchers.errors import LaunchError, Unreachable, only_launch_errors
 from launchers.machine import Machine
 
 # Between listings, so that all who need a fresh one share it. A fleet waits longer, or its listings
@@ -26,7 +26,7 @@ class Inventory:
         self._list_machines = list_machines
         self._locations: dict[str, str | None] = {}  # by job
         self._recent: deque[Listing] = deque(maxlen=PASSES)
-        self._failure: tuple[float, Exception] | None = None  # when it came, and what
+        self._failure: tuple[float, LaunchError] | None = None  # when it came, and what
         self._busy = False
         self._next = 0.0
         self._changed = threading.Condition()
@@ -61,8 +61,9 @@ class Inventory:
             began, locations = time.monotonic(), set(filter(None, self._locations.values()))
         listing, failure = None, None
         try:
-            listing = Listing(began, self._list_machines(locations))
-        except Exception as error:
+            with only_launch_errors():
+                listing = Listing(began, self._list_machines(locations))
+        except LaunchError as error:
             failure = (time.monotonic(), error)
         with self._changed:
             if listing:

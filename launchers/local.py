@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from launchers.boot import runner
-from launchers.boot.runner import BUNDLE_FILE, Runner
+from launchers.boot.runner import Runner
 from launchers.contract import (
     ASSETS_FOLDER,
     Finding,
@@ -64,8 +64,7 @@ class LocalLauncher:
             return
         here = self._runner(job.name)
         with _translated():
-            shutil.copyfile(job.bundle, here.base / f"{BUNDLE_FILE}.upload")
-            here.accept(BUNDLE_FILE, job.bundle_sha256)
+            here.copy_bundle(job.bundle, job.bundle_sha256)
             for asset in job.assets:
                 if asset.path:
                     link = here.folder / ASSETS_FOLDER / asset.sha256
@@ -131,7 +130,7 @@ def _start_detached(base: Path, job: Job[LocalPlatform]) -> None:
 def _translated() -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError, subprocess.SubprocessError) as error:
+    except (OSError, RuntimeError, ValueError, subprocess.SubprocessError) as error:
         raise Refused(f"The job cannot run on this machine: {error}") from error
 
 

@@ -9,11 +9,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from enum import Enum, auto
 from typing import Generic, TypeVar
 
 from launchers.contract import Finding, Job, Price, Resource
-from launchers.errors import LaunchError
+from launchers.errors import LaunchError, only_launch_errors
 from launchers.keys import Keys
 from launchers.platforms import CloudPlatform
 
@@ -21,6 +22,15 @@ C = TypeVar("C", bound=CloudPlatform)
 
 BASE = "/var/lib/study"
 HOURS_PER_MONTH = 730
+
+
+def unused_seconds(job: Job[C]) -> float:
+    """How long after its boot, or after the last upload, a machine waits for its job to start."""
+    return 60 * job.platform.startup_minutes + job.hold_seconds
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(int(seconds), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class State(Enum):
@@ -82,7 +92,10 @@ class Provider(ABC, Generic[C]):
 
     @abstractmethod
     def get(self, resource: Resource) -> Machine | None:
-        """One machine, asked for now. None only if the provider says that it does not exist."""
+        """One machine, asked for now. None only if the provider says that it does not exist.
+
+        Whatever has become of its labels, which anyone in the account can edit.
+        """
 
     @abstractmethod
     def delete(self, resource: Resource) -> bool:
@@ -97,7 +110,7 @@ class Provider(ABC, Generic[C]):
 
     def quote(self, platform: C, location: str) -> Price | None:
         """As `Launcher.price`."""
-        with suppress(LaunchError):
+        with suppress(LaunchError), only_launch_errors():
             if price := self.price(platform, location):
                 return price
         if listed := platform.list_price:

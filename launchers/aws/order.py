@@ -12,7 +12,7 @@ from launchers.boot import script
 from launchers.contract import Job, Price
 from launchers.errors import Refused
 from launchers.keys import Keys
-from launchers.machine import BASE
+from launchers.machine import BASE, unused_seconds
 
 USER = "ubuntu"
 USER_DATA_LIMIT = 16 * 1024
@@ -32,7 +32,7 @@ def user_data(job: Job[AwsPlatform], keys: Keys) -> str:
     file = f"/run/{DEADLINE_UNIT}.sh"
     unit = ["systemd-run", "--no-block", f"--unit={DEADLINE_UNIT}"]
     unit += [f"--property={each}" for each in ("DefaultDependencies=no", "Restart=always")]
-    limits = [str(int(job.deadline)), str(math.ceil(job.hold_seconds)), BASE]
+    limits = [int(job.deadline), math.ceil(job.hold_seconds), math.ceil(unused_seconds(job))]
     boot = {
         "path": "/var/lib/cloud/scripts/per-boot/study.sh",
         "permissions": "0700",
@@ -41,7 +41,7 @@ def user_data(job: Job[AwsPlatform], keys: Keys) -> str:
     config = {
         "bootcmd": [
             ["sh", "-c", 'printf %s "$1" >"$2"', "sh", script("poweroff.sh"), file],
-            [*unit, "/bin/sh", file, *limits],
+            [*unit, "/bin/sh", file, *map(str, limits), BASE],
         ],
         "ssh_authorized_keys": [keys.client_public],
         "ssh_keys": {"ed25519_private": keys.host_private, "ed25519_public": keys.host_public},

@@ -82,13 +82,13 @@ class Aws(Provider[AwsPlatform]):
     def list_machines(self, locations: Collection[str] | None) -> list[Machine]:
         def look(where: str) -> list[Machine]:
             found = self._instances(where, {"tag-key": vm.OWNER, "instance-state-name": STATES})
-            return [machine for each in found if (machine := _machine(each, where))]
+            return [machine for each in found if (machine := _machine(each, _ours(each, where)))]
 
         return self._api.across(locations, look)
 
     def get(self, resource: Resource) -> Machine | None:
         instance = self._instance(resource)
-        return _machine(instance, resource.location) if instance else None
+        return _machine(instance, resource) if instance else None
 
     def delete(self, resource: Resource) -> bool:
         """Once it is shutting down, it is no longer billed and cannot be brought back."""
@@ -139,14 +139,14 @@ class Aws(Provider[AwsPlatform]):
                 job.location,
                 "run_instances",
                 creates=True,
-                too_new=[groups.NOT_FOUND],
+                too_new=[groups.NOT_FOUND, "InvalidSecurityGroupID.NotFound"],
                 ClientToken=hashlib.sha256(f"{job.owner} {job.name} {subnet}".encode()).hexdigest(),
                 NetworkInterfaces=order.interfaces(subnet, group),
                 **request,
             )
         except Rejected as error:
             if error.code in NO_CAPACITY:
-                raise NoCapacity(error.code) from error
+                raise NoCapacity(str(error.code)) from error
             if error.code == "IdempotentParameterMismatch":
                 raise Unreachable(str(error)) from error
             if error.code in OVER_QUOTA:
@@ -157,7 +157,8 @@ class Aws(Provider[AwsPlatform]):
                 ) from error
             raise
         tags = request["TagSpecifications"][0]["Tags"]  # which the answer need not repeat
-        if not (machine := _machine(reply["Instances"][0] | {"Tags": tags}, job.location)):
+        instance = reply["Instances"][0] | {"Tags": tags}
+        if not (machine := _machine(instance, _ours(instance, job.location))):
             raise Unreachable("AWS terminated the instance as it was launched.")
         return machine
 
@@ -170,10 +171,9 @@ class Aws(Provider[AwsPlatform]):
         return [instance for reservation in found for instance in reservation["Instances"]]
 
 
-def _machine(instance: dict[str, Any], where: str | None) -> Machine | None:
-    """None for one that is terminated, or that this tool did not make."""
-    marks, state = order.marks_of(instance), instance["State"]["Name"]
-    resource = vm.labelled(
+def _ours(instance: dict[str, Any], where: str) -> Resource | None:
+    marks = order.marks_of(instance)
+    return vm.labelled(
         marks,
         name=marks.get("Name", ""),
         provider="aws",
@@ -182,6 +182,11 @@ def _machine(instance: dict[str, Any], where: str | None) -> Machine | None:
         location=where,
         created=instance["LaunchTime"].timestamp(),
     )
+
+
+def _machine(instance: dict[str, Any], resource: Resource | None) -> Machine | None:
+    """None for one that is terminated, or that this tool did not make."""
+    state = instance["State"]["Name"]
     if not resource or state == "terminated":
         return None
     host = state == "running" and instance.get("PublicIpAddress")

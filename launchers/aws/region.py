@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from launchers.aws.api import REGIONS_VARIABLE, Api, chosen_regions, filters
 from launchers.aws.platform import AwsPlatform
 from launchers.errors import NoCapacity, Refused
+from launchers.retries import Rejected
 
 
 @dataclass(frozen=True)
@@ -19,11 +20,15 @@ def survey(api: Api, platform: AwsPlatform, region: str) -> Site:
     if chosen_regions() and region not in chosen_regions():
         raise Refused(f"{region} is not in {REGIONS_VARIABLE}, so `cleanup` would not look there.")
     vpc, subnets = _subnets(api, platform, region)
-    image = platform.boot_image
-    if image.startswith("/"):
-        image = api.call("ssm", region, "get_parameter", Name=image)["Parameter"]["Value"]
-    if not (found := api.ec2(region, "describe_images", ImageIds=[image])["Images"]):
-        raise Refused(f"{region} has no image {image}. Set the platform's boot_image.")
+    image, fix = platform.boot_image, "Set the platform's boot_image to an ami-… of that region."
+    try:
+        if image.startswith("/"):
+            image = api.call("ssm", region, "get_parameter", Name=image)["Parameter"]["Value"]
+        found = api.ec2(region, "describe_images", ImageIds=[image])["Images"]
+    except Rejected as error:
+        raise Refused(f"{image} could not be looked up in {region}. {error} {fix}") from error
+    if not found:
+        raise Refused(f"{region} has no image {image}. {fix}")
     root = found[0]["RootDeviceName"]
     disks = [each for each in found[0]["BlockDeviceMappings"] if each["DeviceName"] == root]
     if (size := max((each["Ebs"]["VolumeSize"] for each in disks), default=0)) > platform.disk_gb:

@@ -30,7 +30,7 @@ install_packages() {
 
 # Triton compiles its launchers when they are first used. $1 is the Python that will run it.
 missing_for_triton() {
-    command -v gcc >/dev/null || printf '%s\n' gcc libc6-dev
+    [[ $(command -v gcc) && -e /usr/include/stdlib.h ]] || printf '%s\n' gcc libc6-dev
     [[ -e $("$1" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h ]] ||
         echo python3-dev
 }

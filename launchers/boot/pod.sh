@@ -31,4 +31,5 @@ exec env -i /usr/sbin/sshd -D -e -f /dev/null -h "$base/host-key" \
     -o "AuthorizedKeysFile=$base/authorized-keys" \
     -o AuthenticationMethods=publickey \
     -o DisableForwarding=yes \
+    -o StrictModes=no \
     -o LogLevel=ERROR

@@ -7,6 +7,7 @@ a method of `Runner`; a reply is a line of JSON, followed by `size` bytes. BASE 
     environment   from the boot script, optional: the job's variables, as `env -0` prints them
     failed        from the boot script: why this machine will never be ready
     note          from the boot script: a line for the user
+    uploading     touched as a file arrives, so that the machine does not think itself forgotten
     disk          a random name, which a wiped disk loses
     started       the job's process group; written once, before the job runs
     alive         locked for as long as the job runs
@@ -107,6 +108,7 @@ class Runner:
             target.seek(offset)
             while size and (block := sys.stdin.buffer.read(min(size, BLOCK))):
                 size -= target.write(block)
+                (self.base / "uploading").touch()
 
     def accept(self, file: str, sha256: str) -> None:
         part = self.base / f"{file}.upload"
@@ -120,6 +122,12 @@ class Runner:
             part.unlink()
             raise RuntimeError(f"{file} arrived with the wrong SHA-256")
         part.replace(self.base / file)
+
+    def copy_bundle(self, source: Path, sha256: str) -> None:
+        """For a job whose folder is on a file system of the caller's."""
+        if not self.has(BUNDLE_FILE):
+            shutil.copyfile(source, self.base / f"{BUNDLE_FILE}.upload")
+            self.accept(BUNDLE_FILE, sha256)
 
     def unpack(self) -> None:
         with tarfile.open(self.base / BUNDLE_FILE) as bundle:

@@ -75,8 +75,15 @@ def reap() -> set[int]:
     return ended
 
 
+def written(file: Path, otherwise: float) -> float:
+    with suppress(OSError):
+        return file.stat().st_mtime
+    return otherwise
+
+
 def main() -> None:
     deadline, hold = float(os.environ["STUDY_DEADLINE"]), float(os.environ["STUDY_HOLD_SECONDS"])
+    booted, patience = time.time(), float(os.environ["STUDY_UNUSED_SECONDS"])
     base, pod = Path(os.environ["STUDY_BASE"]), os.environ.get("RUNPOD_POD_ID", "")
     try:
         idle = (base / "started").exists()  # so a restart ended the job
@@ -84,8 +91,10 @@ def main() -> None:
         while time.time() < deadline:
             if sshd.pid in reap() or idle:
                 deadline = min(deadline, time.time() + hold)
-            with suppress(OSError):
-                deadline = min(deadline, (base / "job/exit-code").stat().st_mtime + hold)
+            deadline = min(deadline, written(base / "job/exit-code", deadline) + hold)
+            unused = time.time() - max(booted, written(base / "uploading", 0))
+            if unused > patience and not (base / "started").exists():
+                break
             time.sleep(TICK_SECONDS)
     finally:
         delete_for_ever(pod)

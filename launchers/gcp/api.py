@@ -58,26 +58,28 @@ class Api:
     def pages(self, method: Callable[..., Any], **request: Any) -> Iterator[Any]:
         return pages(method, {"project": self.project} | request)
 
-    def follow(self, operation: compute.Operation, seconds: float) -> compute.Operation:
+    def _follow(
+        self, operation: compute.Operation, zone: str | None, seconds: float
+    ) -> compute.Operation:
         """The operation once it is done, or as it stands after `seconds`."""
         give_up, pause = time.monotonic() + seconds, FIRST_POLL_SECONDS
         while not is_done(operation) and time.monotonic() < give_up:
             time.sleep(pause)
-            operation, pause = self._refresh(operation), min(2 * pause, LONGEST_POLL_SECONDS)
+            operation, pause = self._refresh(operation, zone), min(2 * pause, LONGEST_POLL_SECONDS)
         return operation
 
     def delete(
         self, method: Callable[..., compute.Operation], seconds: float = 0, **request: str
     ) -> bool:
         """Asks, or sees how the last asking went. True if that has deleted it."""
-        key = repr(request)
+        key, zone = repr(request), request.get("zone")
         if earlier := self._deletions.pop(key, None):
-            operation: compute.Operation | None = self._refresh(earlier)
+            operation: compute.Operation | None = self._refresh(earlier, zone)
         else:
             operation = self.find(method, **request)
         if operation is None:
             return False
-        if not is_done(operation := self.follow(operation, seconds)):
+        if not is_done(operation := self._follow(operation, zone, seconds)):
             self._deletions[key] = operation
             return False
         if (error := failure(operation)) and error.code != "RESOURCE_NOT_FOUND":
@@ -88,7 +90,8 @@ class Api:
         self, method: Callable[..., compute.Operation], seconds: float, **request: Any
     ) -> bool:
         """False if Google is still at it after `seconds`."""
-        operation = self.follow(self.call(method, creates=True, **request), seconds)
+        operation = self.call(method, creates=True, **request)
+        operation = self._follow(operation, request.get("zone"), seconds)
         if error := failure(operation):
             raise error
         return is_done(operation)
@@ -99,10 +102,10 @@ class Api:
         for page in self.pages(self.zone_operations.list, zone=zone, filter=about):
             yield from ((each.operation_type, failure(each)) for each in page.items)
 
-    def _refresh(self, operation: compute.Operation) -> compute.Operation:
+    def _refresh(self, operation: compute.Operation, zone: str | None) -> compute.Operation:
         """Failing to learn how an operation went says nothing of how it went."""
         try:
-            if zone := last_part(operation.zone):
+            if zone:
                 return self.call(self.zone_operations.get, zone=zone, operation=operation.name)
             return self.call(self.global_operations.get, operation=operation.name)
         except LaunchError as error:
@@ -137,10 +140,6 @@ def failure(operation: compute.Operation) -> Rejected | None:
         return None
     words = " ".join(each.message for each in errors) or operation.http_error_message
     return Rejected(f"Google answered: {words}", errors[0].code if errors else "")
-
-
-def last_part(link: str) -> str:
-    return link.rpartition("/")[2]
 
 
 @contextmanager

@@ -2,7 +2,6 @@
 
 import json
 import time
-from datetime import UTC, datetime
 from typing import Any
 
 from launchers import vm
@@ -10,7 +9,7 @@ from launchers.contract import Job, Price
 from launchers.errors import Refused
 from launchers.gcp.platform import GcpPlatform, region_of
 from launchers.keys import Keys
-from launchers.machine import BASE
+from launchers.machine import BASE, timestamp
 
 USER = "study"
 MODELS = {"spot": "SPOT", "flex-start": "FLEX_START", "on-demand": "STANDARD"}
@@ -83,8 +82,7 @@ def _schedule(job: Job[GcpPlatform]) -> dict[str, Any]:
         "automatic_restart": False,
     }
     if job.platform.provisioning != "flex-start":
-        end = datetime.fromtimestamp(int(job.deadline), UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        return {"scheduling": scheduling | {"termination_time": end}}
+        return {"scheduling": scheduling | {"termination_time": timestamp(job.deadline)}}
 
     # Flex-start takes a duration, so even one that begins as the queue expires must end in time.
     queue = int(60 * job.platform.queue_minutes)

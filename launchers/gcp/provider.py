@@ -84,14 +84,15 @@ class Gcp(Provider[GcpPlatform]):
             silent = list(page.unreachables)
             for scope, listed in page.items.items():
                 silent += [scope] if listed.warning.code == "UNREACHABLE" else []
-                machines += [replies.machine(instance) for instance in listed.instances]
+                zone = scope.removeprefix("zones/")
+                machines += [replies.listed(instance, zone) for instance in listed.instances]
             if missed := [scope for scope in silent if _may_cover(scope, locations)]:
                 raise Unreachable(f"Google could not list the VMs in {', '.join(missed)}.")
         return [machine for machine in machines if machine]
 
     def get(self, resource: Resource) -> Machine | None:
         instance = self._api.find(self._api.instances.get, **_where(resource))
-        return replies.machine(instance) if instance else None
+        return None if instance is None else replies.machine(instance, resource)
 
     def delete(self, resource: Resource) -> bool:
         return self._api.delete(self._api.instances.delete_unary, **_where(resource))
@@ -134,7 +135,7 @@ class Gcp(Provider[GcpPlatform]):
     def _delete_rule(self, name: str) -> bool:
         api = self._api
         api.delete(api.firewalls.delete_unary, OPERATION_SECONDS, firewall=name)
-        return not api.find(api.firewalls.get, firewall=name)
+        return api.find(api.firewalls.get, firewall=name) is None
 
     def _insert(
         self, job: Job[GcpPlatform], method: Any, seconds: float, request: dict[str, Any]
@@ -148,7 +149,7 @@ class Gcp(Provider[GcpPlatform]):
 
 
 def _meaning(error: Rejected, job: Job[GcpPlatform]) -> LaunchError:
-    code, platform = error.code.replace("_", "").lower(), job.platform
+    code, platform = str(error.code).replace("_", "").lower(), job.platform
     if "poolexhausted" in code or code == "stockout":
         return NoCapacity(f"Google has no {platform.machine_type} in {job.location}.")
     if "alreadyexists" in code:

@@ -40,14 +40,17 @@ def resource(
     )
 
 
-def machine(instance: "Instance") -> Machine | None:
+def listed(instance: "Instance", zone: str) -> Machine | None:
     """None for one that this tool did not make."""
-    zone, created = instance.zone.rpartition("/")[2], _seconds(instance.creation_timestamp)
-    if not (ours := resource(instance.name, zone, dict(instance.labels), created)):
-        return None
+    created = _seconds(instance.creation_timestamp)
+    ours = resource(instance.name, zone, dict(instance.labels), created)
+    return machine(instance, ours) if ours else None
+
+
+def machine(instance: "Instance", ours: Resource) -> Machine:
     if instance.status != "RUNNING":
         state = STATES.get(instance.status, State.ON)
-        queued = f"Flex-start is waiting for capacity in {zone}."
+        queued = f"Flex-start is waiting for capacity in {ours.location}."
         detail = queued if state is State.QUEUED else f"The VM's status is {instance.status}."
         return Machine(ours, state, detail=detail)
     if not _is_deleted_by(instance, ours.deadline + LATE_SECONDS):

@@ -12,17 +12,16 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-import tenacity
 
 from launchers.errors import NoCredentials, Refused, Unreachable
+from launchers.retries import ATTEMPTS, PATIENCE_SECONDS, NotYet, Rejected, persist
 from launchers.runpod.quota import Quota
 
 USER_AGENT = "evo2-study"  # the CDN in front of the API refuses some libraries' defaults
 TIMEOUT_SECONDS = 15.0
 CREATE_TIMEOUT_SECONDS = 60.0
-PATIENCE_SECONDS = 65.0  # outlasts the one-minute rate limit
-BACKOFF_SECONDS = 0.3
-ATTEMPTS = 3
+BACKOFF_SECONDS = 0.3  # at least, after a 429
+THROTTLED = "Runpod's rate limit is used up for now."
 # Runpod's own keys, and a private key in base64, which is how a pod's `env` holds its host key.
 SECRETS = re.compile(r"rpa_\w+|LS0tLS1CRUdJT[\w+/=]*")
 ADVICE: dict[int, str] = {
@@ -30,16 +29,6 @@ ADVICE: dict[int, str] = {
     HTTPStatus.PAYMENT_REQUIRED: "Add credit for at least an hour in Runpod's console.",
     HTTPStatus.FORBIDDEN: "The API key needs read and write access to pods.",
 }
-
-
-class Rejected(Refused):
-    def __init__(self, message: str, status: int) -> None:
-        super().__init__(message)
-        self.status = status
-
-
-class Throttled(Unreachable):
-    """The rate limit kept the request from being acted on."""
 
 
 class Api:
@@ -59,13 +48,12 @@ class Api:
         return key
 
     def get(self, path: str, **query: str | int) -> Any:
-        return _decoded(self._repeating("GET", path, params=query))
+        return _decoded(self._send("GET", path, params=query))
 
     def delete(self, path: str) -> int:
-        return self._repeating("DELETE", path).status_code
+        return self._send("DELETE", path).status_code
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
-        """Never repeated once Runpod may have acted on it, as it has no idempotency key."""
         return _decoded(self._send("POST", path, json=body, timeout=CREATE_TIMEOUT_SECONDS))
 
     def events(self, path: str, seconds: float, **query: str | int) -> Iterator[str]:
@@ -89,22 +77,25 @@ class Api:
     @cached_property
     def _client(self) -> httpx.Client:
         headers = {"Authorization": f"Bearer {self.key}", "User-Agent": USER_AGENT}
-        return httpx.Client(base_url=f"{self.url}/v2", headers=headers, timeout=TIMEOUT_SECONDS)
+        try:
+            return httpx.Client(base_url=f"{self.url}/v2", headers=headers, timeout=TIMEOUT_SECONDS)
+        except (ImportError, OSError, ValueError):  # whose words can hold a proxy's password
+            raise Refused(
+                "The proxy or certificates cannot be used. Check HTTPS_PROXY and ALL_PROXY, which"
+                " must be http:// addresses, and SSL_CERT_FILE."
+            ) from None
 
-    def _repeating(self, method: str, path: str, **options: Any) -> httpx.Response:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda error: type(error) is Unreachable),
-            stop=tenacity.stop_after_attempt(ATTEMPTS),
-            wait=tenacity.wait_random_exponential(BACKOFF_SECONDS),
-            reraise=True,
-        )
-        return retrying(self._send, method, path, **options)
-
-    def _send(self, method: str, path: str, stream: bool = False, **options: Any) -> httpx.Response:
+    def _send(
+        self, method: str, path: str, *, stream: bool = False, **options: Any
+    ) -> httpx.Response:
+        """Runpod has no idempotency key, so a POST that it may have acted on is never repeated."""
         give_up = time.monotonic() + PATIENCE_SECONDS
-        with self._translated():
-            request = self._client.build_request(method, path, **options)
-            while self._quota.take(give_up, urgent=method == "DELETE"):
+
+        def once() -> httpx.Response:
+            with self._translated():
+                request = self._client.build_request(method, path, **options)
+                if not self._quota.take(give_up, urgent=method == "DELETE"):
+                    raise NotYet(THROTTLED, wait=PATIENCE_SECONDS)
                 headers = httpx.Headers()
                 try:
                     response = self._client.send(request, stream=stream)
@@ -114,14 +105,9 @@ class Api:
                 if response.is_success:
                     return response
                 response.read()
-                if response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
-                    raise self._error(response)
-                after = headers.get("Retry-After", "")
-                pause = max(int(after) if after.isdecimal() else 5, BACKOFF_SECONDS)
-                if time.monotonic() + pause > give_up:
-                    break
-                time.sleep(pause)
-        raise Throttled("Runpod's rate limit is used up for now.")
+                raise self._error(response)
+
+        return persist(once, attempts=1 if method == "POST" else ATTEMPTS)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -135,6 +121,9 @@ class Api:
 
     def _error(self, response: httpx.Response) -> Unreachable | Rejected:
         status = response.status_code
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            after = response.headers.get("Retry-After", "")
+            return NotYet(THROTTLED, max(int(after) if after.isdecimal() else 5, BACKOFF_SECONDS))
         try:
             problem = response.json()
             detail = "; ".join([problem["detail"], *(problem.get("errors") or [])])

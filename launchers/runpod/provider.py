@@ -1,22 +1,23 @@
 """Pods on Runpod's Secure Cloud. A pod is the job's container; `boot/watchdog.py` starts it."""
 
 import hashlib
-from base64 import b64encode
 from collections.abc import Collection
 from contextlib import suppress
-from datetime import UTC, date, datetime
+from datetime import date
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from launchers.boot import script
 from launchers.cloud import CloudLauncher
 from launchers.contract import Finding, Job, Launcher, Price, Resource, Verdict
 from launchers.errors import NoCapacity, Unreachable
 from launchers.keys import Keys
-from launchers.machine import BASE, HOURS_PER_MONTH, Address, Machine, Provider, State
-from launchers.runpod.api import Api, Rejected, Throttled
+from launchers.machine import BASE, HOURS_PER_MONTH, Address, Machine, Provider, State, timestamp
+from launchers.memo import DAY, Memo
+from launchers.retries import NotYet, Rejected
+from launchers.runpod import order
+from launchers.runpod.api import Api
 from launchers.runpod.platform import RunpodPlatform
 from launchers.runpod.replies import Bill, GpuType, LogLine, Pod, PodPage, parse
 
@@ -33,7 +34,7 @@ class Runpod(Provider[RunpodPlatform]):
 
     def __init__(self) -> None:
         self._api = Api()
-        self._prices: dict[str, float | None] = {}
+        self._prices = Memo()
 
     def account(self) -> str:
         """The API does not say whose key it is, so the key's fingerprint names the account."""
@@ -41,9 +42,8 @@ class Runpod(Provider[RunpodPlatform]):
         return f"API key {hashlib.sha256(self._api.key.encode()).hexdigest()[:12]}"
 
     def price(self, platform: RunpodPlatform, location: str) -> Price | None:
-        if platform.gpu not in self._prices:
-            self._prices[platform.gpu] = self._gpu_type(platform).price.secure
-        if not (each := self._prices[platform.gpu]):
+        each = self._prices.get(platform.gpu, DAY, lambda: self._gpu_type(platform).price.secure)
+        if not each:
             return None
         rate = each * platform.gpus + self.disk_usd_per_hour(platform)
         return Price(rate, "Runpod's catalog", date.today().isoformat())
@@ -53,14 +53,16 @@ class Runpod(Provider[RunpodPlatform]):
 
     def create(self, job: Job[RunpodPlatform], keys: Keys) -> Machine:
         try:
-            return _machine(parse(Pod, self._api.post("/pods", self._order(job, keys))))
-        except Throttled as error:
+            return _machine(
+                parse(Pod, self._api.post("/pods", order.pod(job, keys, self._api.url)))
+            )
+        except NotYet as error:
             raise NoCapacity(str(error)) from error
         except Rejected as error:
             if NO_CAPACITY in str(error):
                 raise NoCapacity(f"Runpod has no {job.platform.gpu} in {job.location}.") from error
             # A key can be barred from one data centre's pool and not from the next.
-            if error.status == HTTPStatus.FORBIDDEN and job.location != job.platform.locations[-1]:
+            if error.code == HTTPStatus.FORBIDDEN and job.location != job.platform.locations[-1]:
                 raise NoCapacity(f"{job.location}: {error}") from error
             raise
 
@@ -84,7 +86,7 @@ class Runpod(Provider[RunpodPlatform]):
         try:
             pod = parse(Pod, self._api.get(_path(resource)))
         except Rejected as error:
-            if error.status == HTTPStatus.NOT_FOUND:
+            if error.code == HTTPStatus.NOT_FOUND:
                 return None
             raise
         return None if pod.status == "TERMINATED" else _machine(pod)
@@ -93,7 +95,7 @@ class Runpod(Provider[RunpodPlatform]):
         try:
             return self._api.delete(_path(resource)) == HTTPStatus.NO_CONTENT
         except Rejected as error:
-            if error.status == HTTPStatus.NOT_FOUND:
+            if error.code == HTTPStatus.NOT_FOUND:
                 return False
             raise
 
@@ -112,8 +114,8 @@ class Runpod(Provider[RunpodPlatform]):
             "/billing/pods",
             podId=machine_id,
             bucketSize="day",
-            startTime=_timestamp(start),
-            endTime=_timestamp(end + 3600),  # charges are applied some minutes late
+            startTime=timestamp(start),
+            endTime=timestamp(end + 3600),  # charges are applied some minutes late
         )
         records = parse(Bill, reply).records
         return sum(record.total_amount for record in records) if records else None
@@ -136,7 +138,7 @@ class Runpod(Provider[RunpodPlatform]):
                 minCudaVersion=platform.min_cuda,
             )
         except Rejected as error:
-            if error.status == HTTPStatus.NOT_FOUND:
+            if error.code == HTTPStatus.NOT_FOUND:
                 return Finding("stock", Verdict.FAILED, f"Runpod has no GPU named {platform.gpu!r}")
             raise
         if gpu.data_centers is None:
@@ -152,34 +154,6 @@ class Runpod(Provider[RunpodPlatform]):
     def _gpu_type(self, platform: RunpodPlatform, **query: str | int) -> GpuType:
         path = f"/catalog/gpus/{quote(platform.gpu, safe='')}"
         return parse(GpuType, self._api.get(path, **query))
-
-    def _order(self, job: Job[RunpodPlatform], keys: Keys) -> dict[str, Any]:
-        platform = job.platform
-        return {
-            "name": job.name,
-            "image": platform.image,
-            "cloud": "SECURE",
-            "dataCenterIds": [job.location],
-            "gpu": {
-                "id": platform.gpu,
-                "count": platform.gpus,
-                "minCudaVersion": platform.min_cuda,
-            },
-            "disk": platform.disk_gb,
-            "ports": ["22/tcp"],
-            "entrypoint": ["python3", "-u", "-c"],
-            "cmd": [script("watchdog.py"), script("packages.sh") + script("pod.sh")],
-            "env": {
-                "STUDY_OWNER": job.owner,
-                "STUDY_RUN": job.run,
-                "STUDY_DEADLINE": str(job.deadline),
-                "STUDY_HOLD_SECONDS": str(job.hold_seconds),
-                "STUDY_BASE": BASE,
-                "STUDY_API_URL": self._api.url,
-                "STUDY_CLIENT_KEY": keys.client_public,
-                "STUDY_HOST_KEY": b64encode(keys.host_private.encode()).decode(),
-            },
-        }
 
 
 def _is_ours(pod: dict[str, Any]) -> bool:
@@ -209,10 +183,6 @@ def _machine(pod: Pod) -> Machine:
 
 def _path(resource: Resource) -> str:
     return f"/pods/{quote(resource.id, safe='')}"
-
-
-def _timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def open_launcher(state: Path) -> Launcher[RunpodPlatform]:

@@ -1,12 +1,11 @@
 """Gathering jobs that start from separate threads into arrays, and taking those to Slurm."""
 
-import shutil
 import threading
 import time
 from concurrent.futures import wait
 from contextlib import suppress
 
-from launchers.boot.runner import BUNDLE_FILE, Runner
+from launchers.boot.runner import Runner
 from launchers.errors import Refused, Unreachable
 from launchers.slurm import arrays
 from launchers.slurm.arrays import Array, SlurmJob, base_of
@@ -112,7 +111,5 @@ def _batch(job: SlurmJob) -> tuple[str, str]:
 
 def _unpack(job: SlurmJob) -> None:
     here = Runner(base_of(job))
-    if not here.has(BUNDLE_FILE):
-        shutil.copyfile(job.bundle, here.base / f"{BUNDLE_FILE}.upload")
-        here.accept(BUNDLE_FILE, job.bundle_sha256)
+    here.copy_bundle(job.bundle, job.bundle_sha256)
     here.unpack()

@@ -207,7 +207,7 @@ def _without_ticket(task: Task) -> Resource:
 def _translated(kind: type[LaunchError]) -> Iterator[None]:
     try:
         yield
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise kind(f"The shared folder could not be used: {error}") from error
 
 

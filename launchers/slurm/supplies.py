@@ -125,7 +125,7 @@ def _download(url: str) -> Iterator[bytes]:
                         yield block[done - at :]
                         done, failures = at, 0
             return
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
+        except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError) as error:  # or a proxy
             failures += 1
             status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else 0
             if failures == DOWNLOAD_TRIES or status in (401, 403, 404):

@@ -30,6 +30,7 @@ GPUS = {  # USD an hour, and GB
     "NVIDIA L4": (0.59, 24),
 }
 DATA_CENTRES = ("EU-NL-1", "EU-RO-1", "EU-SE-1", "EU-FR-1", "EUR-IS-1", "US-TX-3", "US-KS-2")
+LONGEST_START_COMMAND = 4000  # as users report it; the spec names no limit
 NO_CAPACITY = (
     "There are no longer any instances available with the requested specifications."
     " Please refresh and try again."
@@ -157,6 +158,9 @@ class FakeRunpod(FakeServer):
 
     def _create(self, order):
         gpu, count = order["gpu"]["id"], order["gpu"].get("count", 1)
+        start = {key: order.get(key) for key in ("entrypoint", "cmd")}
+        if len(json.dumps(start)) > LONGEST_START_COMMAND:
+            return problem(400, "the start command is too long")
         open_centres = [c for c in order.get("dataCenterIds", ["IN-1"]) if c not in self.sold_out]
         if gpu not in GPUS or not open_centres:
             return problem(400, NO_CAPACITY)

@@ -42,8 +42,9 @@ def require_machines(require):
     require(*sandbox.PROGRAMS, "sudo", "flock", "/usr/bin/python3", root=True)
     try:
         free_address()
-    except OSError:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs port 22 free on loopback")
+    except OSError as error:
+        reason = f"needs port 22 on loopback ({error.strerror}); stop this machine's own sshd"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 class Vm:

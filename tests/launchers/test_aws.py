@@ -130,6 +130,7 @@ def test_a_group_that_is_not_visible_yet_is_waited_for(fake, launcher, job):
     fake.sold_out = {"us-east-1"}
     for action in ("AuthorizeSecurityGroupIngress", "RunInstances", "DeleteSecurityGroup"):
         fake.fail(f"POST /{action}", error("InvalidGroup.NotFound"), times=2)
+    fake.fail(RUN, error("InvalidSecurityGroupID.NotFound"))
     with pytest.raises(NoCapacity):
         launcher.submit(job)
     assert not fake.groups

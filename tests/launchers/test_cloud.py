@@ -3,8 +3,10 @@
 import base64
 import itertools
 import logging
+import os
 import signal
 import socket
+import time
 from dataclasses import replace
 
 import paramiko
@@ -148,6 +150,30 @@ def test_no_log_holds_a_secret(runpod, site, caplog):
     private = [key.splitlines()[3] for key in (keys.client_private, keys.host_private)]
     for secret in (*private, pod.key, pod.order["env"]["STUDY_HOST_KEY"], "rpa_"):
         assert secret not in text
+
+
+@pytest.mark.parametrize("name", ["runpod", "aws"])
+def test_only_an_unused_machine_ends_itself_counting_from_its_last_upload(request, name):
+    fake, site = request.getfixturevalue(name), request.getfixturevalue(f"{name}_site")
+    platform = site.platform.model_copy(update={"startup_minutes": 1 / 60})
+    stamp = f"{BASE}/uploading"
+
+    def upload_lasts_until(moment):
+        def prepare(machine):
+            box = getattr(machine, "sandbox", machine)
+            box.write(stamp, "")
+            os.utime(box.path(stamp), (moment, moment))
+
+        fake.prepare = prepare
+
+    upload_lasts_until(time.time() + 600)
+    site.started(COUNT_AND_WAIT, platform=platform, hold_seconds=1)
+    upload_lasts_until(last := int(time.time()) + 2)
+    site.launcher.submit(site.job(platform=platform, hold_seconds=1))
+    used, unused = fake.live
+    assert used.sandbox.path(stamp).stat().st_mtime < time.time()
+    assert wait_for(lambda: unused.deleted) >= last + 2
+    assert not used.deleted
 
 
 class LikeAVm(Runpod):

@@ -1,12 +1,14 @@
 """Pods that run the real boot scripts: the stock image, restarts and the watchdog."""
 
 import json
+import os
 import time
 
 import pytest
 
 from launchers.contract import LOG_FILE, Phase
 from launchers.errors import BadMachine
+from launchers.machine import BASE
 from tests.fakes.sandbox import wait_for
 from tests.launchers.site import COUNT_AND_WAIT
 
@@ -37,6 +39,26 @@ def test_an_image_that_has_everything_installs_nothing(runpod, require, site):
     runpod.stock_image = False
     site.ready()
     assert not runpod.pods[0].sandbox.path("/var/log/commands").exists()
+
+
+def test_a_compiler_without_headers_gets_them(runpod, site):
+    def prepare(sandbox):
+        sandbox.path("/usr/include").mkdir()
+        os.mknod(sandbox.path("/usr/include/stdlib.h"), 0o020000, 0)  # marks it as deleted
+        sandbox.stub("/usr/bin/gcc", "")
+
+    runpod.prepare = prepare
+    site.ready()
+    assert "libc6-dev" in runpod.pods[0].sandbox.path("/var/log/commands").read_text()
+
+
+def test_an_image_with_loose_permissions_can_be_logged_in_to(runpod, site):
+    def prepare(sandbox):
+        sandbox.path(BASE).mkdir(parents=True)
+        sandbox.path(BASE).chmod(0o777)
+
+    runpod.prepare = prepare
+    assert site.launcher.observe(site.ready()).phase is Phase.READY
 
 
 def test_a_restart_fails_the_job_and_does_not_run_it_again(runpod, site):
