@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from launchers.contract import Launcher
@@ -29,6 +30,12 @@ class Accounts:
         if provider not in self._names:
             self._names[provider] = self.launcher(provider).account()
         return self._names[provider]
+
+    def listed(self, provider: str) -> set[str]:
+        """The jobs that the provider shows now; none if it cannot be asked."""
+        with suppress(LaunchError):
+            return {resource.name for resource in self.launcher(provider).list_owned()}
+        return set()
 
     def require(self, providers: Iterable[str]) -> None:
         """Stops unless every one of them can be used."""

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from launchers.contract import Resource
-from launchers.errors import LaunchError, NoCredentials
+from launchers.errors import LaunchError, NoCredentials, Unreachable
 from launchers.registry import PROVIDERS
 from orchestrator import home
 from orchestrator.accounts import Accounts, at_once
@@ -16,8 +16,10 @@ from orchestrator.errors import InputError
 from orchestrator.execution import finish
 from orchestrator.lifecycle import conductor, teardown
 from orchestrator.lifecycle.worker import Crew
+from orchestrator.resuming import check_same_machines
 from orchestrator.runs import journal
-from orchestrator.runs.folder import Run, known_run
+from orchestrator.runs.folder import Run, is_alive, known_run
+from orchestrator.runs.history import Attempt
 from orchestrator.runs.journal import Journal
 from orchestrator.runs.reminders import Reminder, unattended
 
@@ -36,11 +38,18 @@ class Survey:
     leftovers: list[Leftover] = field(default_factory=list)
     reminders: list[Reminder] = field(default_factory=list)  # on record, listed or not
     unlisted: dict[str, str] = field(default_factory=dict)  # provider: why it is not known clean
+    silent: set[str] = field(default_factory=set)  # those of them that did not answer
     without_credentials: list[str] = field(default_factory=list)
+    unsaved: list[str] = field(default_factory=list)  # what went wrong in saving results
 
     @property
     def doomed(self) -> list[Resource]:
         return [leftover.resource for leftover in self.leftovers if leftover.delete]
+
+    def covers(self, attempt: Attempt) -> bool:
+        """Whether these credentials are for the attempt's account, perhaps with a newer key."""
+        listed = any(each.resource.name == attempt.job for each in self.leftovers)
+        return listed or attempt.account == self.accounts.get(attempt.provider)
 
     def spare_resumed(self, run: Run) -> None:
         self.reminders = [each for each in self.reminders if each.run != run]
@@ -64,6 +73,8 @@ def survey(accounts: Accounts, named: Sequence[str]) -> Survey:
                 found.without_credentials.append(provider)
             else:
                 found.unlisted[provider] = str(error)
+            if isinstance(error, Unreachable):
+                found.silent.add(provider)
             return []
 
     resources = [resource for listed in at_once(look, PROVIDERS) for resource in listed]
@@ -79,12 +90,11 @@ def _judge(resource: Resource, named: Sequence[str]) -> Leftover:
     if named:
         chosen = resource.name in named or resource.id in named
         return Leftover(resource, chosen, "named" if chosen else "not named")
-    run = known_run(resource.run) if resource.owner == home.owner() else None
     if resource.deadline < time.time():
         return Leftover(resource, True, "past its deadline")
     if resource.owner != home.owner():
         return Leftover(resource, False, f"belongs to {resource.owner}")
-    if run and run.alive:
+    if is_alive(resource.run):
         return Leftover(resource, False, "its run is alive")
     return Leftover(resource, True, "its run is not alive")
 
@@ -95,24 +105,34 @@ def sweep(found: Survey, accounts: Accounts, watcher: conductor.Watcher) -> dict
         journals = _lock_runs(found, locks)
         stuck, handled = _wind_up(found, journals, accounts, watcher)
         rest = [resource for resource in found.doomed if resource.name not in handled]
-        problems = at_once(lambda resource: _delete(resource, accounts), rest)
-        stuck |= {each.name: why for each, why in zip(rest, problems, strict=True) if why}
-        deleted = {resource.name for resource in rest} | set(found.named)
+        stuck |= _delete_all(rest, accounts)
         for reminder in found.reminders:
-            if reminder.job in stuck or reminder.job in handled:
-                continue
             record = journals.get(reminder.run) if reminder.run else None
-            on_record = record and any(each.job == reminder.job for each in record.history.live)
-            if reminder.job in deleted or not (on_record or reminder.provider in found.unlisted):
-                if record and on_record:
-                    record.record("gone", job=reminder.job)
-                shutil.rmtree(home.job_homes() / reminder.job, ignore_errors=True)
-            else:
+            if reminder.job not in stuck.keys() | handled and not _forget(reminder, record, found):
                 stuck[reminder.job] = (
                     "the account that made it could not be asked. If the provider's console "
                     f"shows that it is gone, run `study cleanup {reminder.job}`"
                 )
     return stuck
+
+
+def _forget(reminder: Reminder, record: Journal | None, found: Survey) -> bool:
+    """Only on the provider's word, or on the user's where asking again later would not help."""
+    live = record.history.live if record else []
+    attempt = next((each for each in live if each.job == reminder.job), None)
+    deleted = any(resource.name == reminder.job for resource in found.doomed)
+    vouched_for = reminder.job in found.named and reminder.provider not in found.silent
+    absent = reminder.provider not in found.unlisted and (
+        not attempt or (attempt.seen and found.covers(attempt))
+    )
+    if not (deleted or absent or vouched_for):
+        return False
+    if record and attempt:
+        if deleted and attempt.past_deadline(time.time()):
+            record.record("overdue", job=attempt.job)
+        record.record("gone", job=attempt.job)
+    shutil.rmtree(home.job_homes() / reminder.job, ignore_errors=True)
+    return True
 
 
 def _lock_runs(found: Survey, locks: ExitStack) -> dict[Run, Journal]:
@@ -140,20 +160,16 @@ def _wind_up(
     opened, workers, attempts = [], [], []
     for run, record in journals.items():
         _record_late_arrivals(found.doomed, record)
-        ours = [
-            attempt
-            for attempt in record.history.live
-            if attempt.job in jobs and attempt.account == found.accounts.get(attempt.provider)
-        ]
+        ours = [each for each in record.history.live if each.job in jobs and found.covers(each)]
         with suppress(InputError, OSError, ValueError):
             study, crew = loading.load(run.config), Crew(record)
+            check_same_machines(study, record.history)
             crew.stop.set()
             workers += conductor.hire(run, study, crew, sorted({a.unit for a in ours}), accounts)
             opened.append((run, study, record))
             attempts += ours
     conductor.conduct(workers, watcher)
-    for each in opened:
-        finish(*each)
+    found.unsaved += filter(None, (finish(*each).problem for each in opened))
     reasons = {job: why for worker in workers for job, why in worker.undeletable.items()}
     stuck = {a.job: reasons.get(a.job, "interrupted") for a in attempts if a.gone is None}
     return stuck, {each.job for each in attempts}
@@ -167,16 +183,27 @@ def _record_late_arrivals(resources: list[Resource], record: Journal) -> None:
             record.record("seen", job=attempt.job, machine=resource.id)
 
 
-def _delete(resource: Resource, accounts: Accounts) -> str | None:
-    tries = 0
-    while True:
-        error = None
+def _delete_all(resources: list[Resource], accounts: Accounts) -> dict[str, str]:
+    """In rounds, so that one slow deletion holds up no other. Returns those not confirmed."""
+
+    def delete(resource: Resource) -> bool | LaunchError:
         try:
-            if accounts.launcher(resource.provider).delete(resource):
-                return None
-        except LaunchError as failure:
-            error = failure
-        tries += 1
-        if teardown.out_of_patience(tries, error):
-            return str(error or "the provider still lists it")
-        time.sleep(teardown.DELETE_POLL_SECONDS)
+            return accounts.launcher(resource.provider).delete(resource)
+        except LaunchError as error:
+            return error
+
+    stuck, tries = {}, 0
+    while resources:
+        answers = zip(resources, at_once(delete, resources), strict=True)
+        resources, tries = [], tries + 1
+        for resource, answer in answers:
+            error = answer if isinstance(answer, LaunchError) else None
+            if answer is True:
+                continue
+            if teardown.out_of_patience(tries, error):
+                stuck[resource.name] = str(error or teardown.STILL_LISTED)
+            else:
+                resources.append(resource)
+        if resources:
+            time.sleep(teardown.DELETE_POLL_SECONDS)
+    return stuck

@@ -20,3 +20,9 @@ class InputError(StudyError):
     """Bad usage, config or input. Nothing was spent."""
 
     exit_code = Exit.BAD_INPUT
+
+
+class StillBilling(StudyError):
+    """A command was cut short while the machines in the message were not confirmed gone."""
+
+    exit_code = Exit.STILL_BILLING

@@ -1,9 +1,9 @@
 """Seeing a run through, from its first machine to its result files."""
 
-import logging
+import threading
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,15 +14,17 @@ from orchestrator.analysis.scores import Method
 from orchestrator.config.sources import locate
 from orchestrator.config.study import Study
 from orchestrator.errors import Exit, StudyError
+from orchestrator.interruptions import explain, minding
 from orchestrator.lifecycle import conductor
 from orchestrator.lifecycle.awake import awake
-from orchestrator.lifecycle.worker import Crew, Worker
+from orchestrator.lifecycle.worker import Crew
 from orchestrator.report.page import write_report
 from orchestrator.runs.folder import Run
 from orchestrator.runs.history import Attempt, History
-from orchestrator.runs.journal import Journal
+from orchestrator.runs.journal import Journal, writing
 from orchestrator.runs.merge import Pulled
 from orchestrator.runs.results import Receipt, write_results
+from orchestrator.starting import variant_file_hashes
 from orchestrator.variants.output import write_output
 
 REWRITE_SECONDS = 15
@@ -40,12 +42,7 @@ class Finished:
     @property
     def problems(self) -> list[str]:
         jobs = [f"{r['platform']}: {each}" for r in self.receipts for each in r["problems"]]
-        machines = [
-            f"{each.job} ({each.provider}, {each.location}, id {each.machine or 'unknown'}) "
-            "MAY STILL BE BILLING. Run `study cleanup`."
-            for each in self.still_billing
-        ]
-        return [*jobs, *filter(None, [self.problem]), *machines]
+        return [*jobs, *filter(None, [self.problem]), *billing_warnings(self.still_billing)]
 
     @property
     def exit_code(self) -> Exit:
@@ -53,6 +50,13 @@ class Finished:
             return Exit.STILL_BILLING
         complete = not self.problem and all(receipt["complete"] for receipt in self.receipts)
         return Exit.DONE if complete else Exit.FAILED
+
+
+@contextmanager
+def attending(run: Run) -> Iterator[Journal]:
+    """Holds the run's lock, and sees that no error or signal hides a machine that is still live."""
+    with writing(run.folder) as journal, minding(lambda: billing_warnings(journal.history.live)):
+        yield journal
 
 
 def execute(
@@ -65,19 +69,39 @@ def execute(
 ) -> Finished:
     units = conductor.want(run, study, journal, platforms)
     workers = conductor.hire(run, study, Crew(journal), units, accounts)
-    rewrite_at = time.monotonic() + REWRITE_SECONDS
-
-    def watch_and_write(workers: Sequence[Worker], signals: int) -> None:
-        nonlocal rewrite_at
-        if not signals and (began := time.monotonic()) > rewrite_at:
-            rewrite_at = began + REWRITE_SECONDS
-            write_results(run, study, journal.history, time.time())
-            rewrite_at += 50 * (time.monotonic() - began)  # rarely, where it takes long
-        watcher(workers, signals)
-
-    with awake() if any(worker.task.rented for worker in workers) else nullcontext():
-        conductor.conduct(workers, watch_and_write)
+    rented = any(worker.task.rented for worker in workers)
+    with awake() if rented else nullcontext(), _rewriting_results(run, study, journal.history):
+        conductor.conduct(workers, watcher)
     return finish(run, study, journal)
+
+
+def billing_warnings(attempts: Sequence[Attempt]) -> list[str]:
+    return [
+        f"{each.job} ({each.provider}, {each.location}, id {each.machine or 'unknown'}) "
+        "MAY STILL BE BILLING. Run `study cleanup`."
+        for each in attempts
+    ]
+
+
+@contextmanager
+def _rewriting_results(run: Run, study: Study, history: History) -> Iterator[None]:
+    """In a thread of its own: for a genome it takes long, and Ctrl-C must be answered at once."""
+    over = threading.Event()
+
+    def rewrite() -> None:
+        took = 0.0
+        while not over.wait(REWRITE_SECONDS + 50 * took):
+            began = time.monotonic()
+            with suppress(Exception):  # `finish` does it again, and tells of what goes wrong
+                write_results(run, study, history, time.time())
+            took = time.monotonic() - began
+
+    (writer := threading.Thread(target=rewrite, daemon=True)).start()
+    try:
+        yield
+    finally:
+        over.set()
+    writer.join()
 
 
 def finish(run: Run, study: Study, journal: Journal) -> Finished:
@@ -86,17 +110,16 @@ def finish(run: Run, study: Study, journal: Journal) -> Finished:
     for unit, past in history.units.items():
         if not past.closed and all(attempt.gone for attempt in past.attempts):
             journal.record("closed", unit=unit, problem="stopped")
-    journal.flush()
     finished = Finished(run, history.live)
+    if not journal.flush():
+        finished.problem = f"The journal in {run.folder} could not be written to its end."
     try:
         finished.receipts = write_results(run, study, history, time.time())
         finished.scores_to = _write_users_output(run, study, history, finished.receipts)
         finished.agreements = within_run(run)
         write_report(run, agreements=finished.agreements)
     except Exception as error:
-        if not isinstance(error, OSError | StudyError):
-            logging.getLogger(__name__).exception("writing the results failed")
-        finished.problem = f"Not all result files were written: {error}"
+        finished.problem = f"Not all result files were written: {explain(error)}"
     return finished
 
 
@@ -107,6 +130,8 @@ def _write_users_output(
     if not (history.header["scores_to"] and receipt and all(r["complete"] for r in receipts)):
         return None
     output = Path(history.header["scores_to"])
+    if variant_file_hashes(study) != history.header["variant_files"]:
+        raise StudyError(f"the variant files have changed, so {output} would not match them.")
     scores = Pulled(run, history.groups()[receipt["platform"], receipt["precision"]]).scores()
     files = [locate(source) for source in study.variants]
     method = str(Method.of(receipt))

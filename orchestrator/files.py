@@ -5,12 +5,24 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def checkpoint_sha256(path: Path) -> str:
+    """Such a file is many gigabytes, so one command reads it once."""
+    facts = path.stat()
+    return _remembered_sha256(path.resolve(), facts.st_size, facts.st_ctime_ns)
+
+
+@cache
+def _remembered_sha256(path: Path, size: int, changed: int) -> str:
+    return sha256(path)
 
 
 @contextmanager
@@ -36,15 +48,24 @@ def write_json(path: Path, value: object) -> None:
     write_whole(path, json.dumps(value, indent=2) + "\n")
 
 
+def make_inside(home: Path, folder: Path) -> None:
+    """Never makes `home` itself again, which would split a moved run between two places."""
+    for part in folder.relative_to(home).parts:
+        (home := home / part).mkdir(exist_ok=True)
+
+
 def whole_lines(data: bytes) -> bytes:
     return data[: data.rfind(b"\n") + 1]
 
 
 class AppendLog:
-    """A file that only grows. What a full disk refuses waits in memory for the next `flush`."""
+    """A file that only grows. What cannot be written waits in memory for the next `flush`.
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    That goes for a full disk, and for as long as the folder `home` is not where it was.
+    """
+
+    def __init__(self, path: Path, home: Path) -> None:
+        self.path, self._home = path, home
         self.size = 0
         self._waiting = bytearray()
 
@@ -67,7 +88,7 @@ class AppendLog:
         if not self._waiting:
             return True
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
+            make_inside(self._home, self.path.parent)
             with self.path.open("ab", buffering=0) as file:
                 while self._waiting:
                     del self._waiting[: file.write(self._waiting)]

@@ -42,8 +42,14 @@ def owner() -> str:
 
 def remember_run(run_id: str, folder: Path) -> None:
     link = _private(state() / "runs") / run_id
-    link.unlink(missing_ok=True)
-    link.symlink_to(folder.resolve())
+    if link.resolve() != folder.resolve():
+        (fresh := state() / f".{secrets.token_hex(4)}").symlink_to(folder.resolve())
+        fresh.replace(link)
+
+
+def run_lock(run_id: str) -> Path:
+    """Goes by the id, so it also covers the run's folder once that is moved or copied."""
+    return state() / "locks" / run_id
 
 
 def known_run_ids() -> list[str]:

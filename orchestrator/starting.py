@@ -19,7 +19,7 @@ from orchestrator.errors import InputError
 from orchestrator.files import sha256, write_whole
 from orchestrator.jobs import bundle, job_inputs
 from orchestrator.planning.estimates import Estimator
-from orchestrator.planning.obstacles import check_choice, check_machines
+from orchestrator.planning.obstacles import check_choice, check_machines, check_own_files
 from orchestrator.planning.plan import Plan, make_plan
 from orchestrator.runs import journal
 from orchestrator.runs.folder import RESULTS, Run, earlier_runs
@@ -44,7 +44,8 @@ class Draft:
         check_folder(run.folder)
         run.folder.mkdir(parents=True, exist_ok=True)
         run.folder.chmod(0o700)
-        write_whole(run.folder / ".gitignore", "*\n")
+        with (run.folder / ".gitignore").open("x") as claim:  # which only one command can make
+            claim.write("*\n")
         shutil.move(self.inputs, run.inputs)
         save_config(run, study, self.platforms)
         journal.begin(
@@ -52,6 +53,7 @@ class Draft:
             run=run_id,
             owner=home.owner(),
             study=study.name,
+            platforms=list(self.platforms),
             model=study.model.name,
             window=study.window,
             strand=study.strand,
@@ -87,6 +89,7 @@ def checked_draft(
     check_choice(study, platforms)
     check_folder(folder)
     accounts.require(study.platform(name).provider for name in platforms)
+    check_own_files(study)
     return draft(study, platforms, machines, accounts)
 
 
@@ -111,13 +114,17 @@ def save_config(run: Run, study: Study, platforms: Sequence[str]) -> None:
 def fingerprints(run: Run, study: Study) -> dict[str, object]:
     """All that must stay the same for a run to be carried on."""
     method = study.model_dump_json(exclude=OPERATING_KEYS).encode()
-    own_files = [source for source in study.variants if isinstance(source, Path)]
     return {
         "code_sha256": bundle.code_sha256(),
         "config_sha256": hashlib.sha256(method).hexdigest(),
         "inputs": job_inputs.hashes(run.inputs),
-        "variant_files": [sha256(path) if path.is_file() else None for path in own_files],
+        "variant_files": variant_file_hashes(study),
     }
+
+
+def variant_file_hashes(study: Study) -> list[str | None]:
+    own_files = [source for source in study.variants if isinstance(source, Path)]
+    return [sha256(path) if path.is_file() else None for path in own_files]
 
 
 def _remove_abandoned_drafts() -> None:

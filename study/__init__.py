@@ -12,9 +12,8 @@ from orchestrator import starting
 from orchestrator.accounts import Accounts
 from orchestrator.config import overrides
 from orchestrator.errors import Exit, InputError, StudyError
-from orchestrator.execution import execute
+from orchestrator.execution import attending, execute
 from orchestrator.runs import costs as costing
-from orchestrator.runs import journal
 from orchestrator.runs.folder import Run, choose_results
 from orchestrator.runs.merge import Pulled
 from orchestrator.variants.output import score_table
@@ -52,7 +51,7 @@ def run(
         if draft.plan.paid and max_cost is None:
             raise InputError("This rents machines. Pass max_cost, the most it may cost in dollars.")
         begun = draft.begin(folder)
-    with journal.writing(begun.folder) as record, display() as watcher:
+    with attending(begun) as record, display() as watcher:
         finished = execute(begun, study, record, names, accounts, watcher)
     if finished.exit_code:
         raise RunFailed("\n".join(finished.problems), begun.folder, finished.exit_code)

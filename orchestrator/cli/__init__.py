@@ -1,5 +1,7 @@
 """The `study` command. Each command imports what it needs when it runs, so `--help` is quick."""
 
+import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -58,13 +60,12 @@ def study(
     from orchestrator.runs.reminders import unattended
 
     if context.invoked_subcommand != "cleanup" and (jobs := unattended()):
-        names = ", ".join(each.job for each in jobs[:3]) + f" and {len(jobs) - 3} more" * (
-            len(jobs) > 3
-        )
-        print(
-            f"Warning: {names} may still be billing, and nothing is watching. "
-            "`study resume RUN` carries on; `study cleanup` deletes.",
-            file=sys.stderr,
+        from orchestrator.views.terminal import warn
+
+        more = f" and {len(jobs) - 3} more" if len(jobs) > 3 else ""
+        warn(
+            f"Warning: {', '.join(each.job for each in jobs[:3])}{more} may still be billing, and "
+            "nothing is watching. `study resume RUN` carries on; `study cleanup` deletes."
         )
 
 
@@ -76,3 +77,17 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
         warn(f"Error: {error}", "red")
         sys.exit(error.exit_code if isinstance(error, StudyError) else Exit.FAILED)
+    finally:
+        if arguments is None:  # this process is the command
+            _protect_exit_code()
+
+
+def _protect_exit_code() -> None:
+    """Python replaces it if a signal comes as it shuts down, or if its last flush fails."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -8,18 +8,18 @@ from typing import Any
 
 import typer
 
-from orchestrator import resuming, starting
+from orchestrator import home, resuming, starting
 from orchestrator.accounts import Accounts
 from orchestrator.cli.options import confirm, split
-from orchestrator.config import loading, overrides
+from orchestrator.config import overrides
 from orchestrator.config.sources import locate
 from orchestrator.config.study import Study
-from orchestrator.errors import InputError
-from orchestrator.execution import Finished, execute
-from orchestrator.planning.obstacles import check_choice
-from orchestrator.runs import costs, journal
+from orchestrator.errors import Exit, InputError
+from orchestrator.execution import attending, execute
+from orchestrator.planning.obstacles import check_choice, check_own_files
+from orchestrator.runs import costs
 from orchestrator.runs.folder import Run
-from orchestrator.runs.history import History
+from orchestrator.runs.journal import Journal
 from orchestrator.variants.output import check_output
 from orchestrator.views import plan as plan_view
 from orchestrator.views import results as results_view
@@ -73,9 +73,9 @@ def start(
             warn(plan_view.back_by(draft.plan), None)
         run = draft.begin(folder, scores_to)
     warn(f"Run: {run.folder}", "bold")
-    with journal.writing(run.folder) as record, display() as watcher:
-        finished = execute(run, study, record, platforms, accounts, watcher)
-    _conclude(finished, record.history, json)
+    with attending(run) as record:
+        code = _see_through(run, study, record, platforms, accounts, json)
+    raise typer.Exit(code)
 
 
 def carry_on(
@@ -84,36 +84,49 @@ def carry_on(
     run, accounts = Run.open(folder), Accounts()
     if max_cost is not None and not 0 <= max_cost < math.inf:
         raise InputError("--max-cost must be a number of dollars, 0 or more.")
-    with journal.writing(run.folder) as record:
-        study, history = loading.load(run.config), record.history
+    with attending(run) as record:
+        history = record.history
+        resuming.check_latest(run, history)
+        home.remember_run(history.run_id, run.folder)  # for `cleanup`, if this stops short
+        study = overrides.load(run.config, max_cost=max_cost)
         resuming.check_unchanged(run, study, history)
-        platforms = resuming.platforms_to_resume(history, asked)
-        if platforms:
+        resuming.check_same_machines(study, history)
+        resuming.check_cap(study, history)
+        if platforms := resuming.platforms_to_resume(run, history, asked):
             check_choice(study, platforms)
+            check_own_files(study)
         accounts.require(study.platform(name).provider for name in platforms)
         resuming.check_accounts(history, accounts)
-        cap = history.max_cost if max_cost is None else max_cost
-        if rented := resuming.to_rent_again(study, history, platforms, accounts):
+        if rented := resuming.to_rent_again(run, study, history, platforms, accounts):
             spent = dollars(costs.total([history], time.time()).all_in_usd)
             confirm(
                 f"Rent new machines on {', '.join(rented)} for what is missing? "
-                f"{spent} of the {dollars(cap)} cap is spent.",
+                f"{spent} of the {dollars(study.max_cost)} cap is spent.",
                 yes,
             )
-        record.record("budget", max_cost=cap)
+        record.record("budget", max_cost=study.max_cost)
         starting.save_config(run, study, platforms)
-        with display() as watcher:
-            finished = execute(run, study, record, platforms, accounts, watcher)
-    _conclude(finished, history, json)
+        code = _see_through(run, study, record, platforms, accounts, json)
+    raise typer.Exit(code)
 
 
-def _conclude(finished: Finished, history: History, json: bool) -> None:
+def _see_through(
+    run: Run,
+    study: Study,
+    record: Journal,
+    platforms: Sequence[str],
+    accounts: Accounts,
+    json: bool,
+) -> Exit:
+    with display() as watcher:
+        finished = execute(run, study, record, platforms, accounts, watcher)
     if json:
         print_json(results_view.as_json(finished))
     else:
         results_view.show_results(finished)
-        show_costs(costs.by_platform(history, time.time()), costs.total([history], time.time()))
-        if finished.run.report.exists():
-            say(f"Report: {finished.run.report}", "bold")
+        history, now = record.history, time.time()
+        show_costs(costs.by_platform(history, now), costs.total([history], now))
+        if run.report.exists():
+            say(f"Report: {run.report}", "bold")
     results_view.show_problems(finished)
-    raise typer.Exit(finished.exit_code)
+    return finished.exit_code

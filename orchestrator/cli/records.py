@@ -17,8 +17,15 @@ def status(folders: options.RunFolders = None, json: options.Json = False) -> No
     from orchestrator.views.terminal import print_json
 
     runs = find_runs(folders or [], also=[] if folders else runs_with_machines())
-    rows = [row for run in runs for row in standings(run, time.time())]
+    rows, unreadable = [], []
+    for run in runs:
+        try:
+            rows += standings(run, time.time())
+        except InputError as error:  # one damaged run must not hide the others' machines
+            unreadable.append(str(error))
     (print_json if json else show_standings)(rows)
+    if unreadable:
+        raise InputError("\n".join(unreadable))
 
 
 def logs(
@@ -44,13 +51,13 @@ def cost_report(
 ) -> None:
     """Show billed time, cost, and cost per 1,000 variants."""
     from orchestrator.runs import costs
-    from orchestrator.runs.folder import find_runs
+    from orchestrator.runs.folder import distinct, find_runs
     from orchestrator.views import costs as view
     from orchestrator.views.terminal import print_json, say
 
     if csv and (json or reconcile):
         raise InputError("--csv cannot be combined with --json or --reconcile.")
-    histories, now = [run.history() for run in find_runs(folders or [])], time.time()
+    histories, now = distinct([run.history() for run in find_runs(folders or [])]), time.time()
     rows = [cost for history in histories for cost in costs.by_platform(history, now)]
     total, charges = costs.total(histories, now), None
     if reconcile:
@@ -84,19 +91,22 @@ def cleanup(
     """
     from orchestrator.accounts import Accounts
     from orchestrator.cleanup import survey, sweep
+    from orchestrator.interruptions import minding
     from orchestrator.views import cleanup as view
     from orchestrator.views.live import display
     from orchestrator.views.terminal import count, err, out, print_json
 
-    accounts, stuck = Accounts(), {}
+    accounts, console = Accounts(), err if json else out
     found = survey(accounts, names or [])
-    view.show_survey(found, err if json else out)
-    if not dry_run:
-        if found.doomed:
-            options.confirm(f"Delete {count(len(found.doomed), 'resource')}?", yes)
-        with display() as watcher:
-            stuck = sweep(found, accounts, watcher)
-    if json:
-        print_json(view.as_json(found, stuck, dry_run))
-    view.show_outcome(found, stuck, dry_run, err if json else out)
+    stuck = {} if dry_run else {each.name: "it was not confirmed deleted" for each in found.doomed}
+    with minding(lambda: view.billing_warnings(found, stuck)):
+        view.show_survey(found, console)
+        if not dry_run:
+            if found.doomed:
+                options.confirm(f"Delete {count(len(found.doomed), 'resource')}?", yes)
+            with display() as watcher:
+                stuck = sweep(found, accounts, watcher)
+        if json:
+            print_json(view.as_json(found, stuck, dry_run))
+        view.show_outcome(found, stuck, dry_run, console)
     raise typer.Exit(Exit.STILL_BILLING if stuck or found.unlisted else Exit.DONE)

@@ -6,7 +6,7 @@ from typing import Any
 from orchestrator.config import loading, models, shipped
 from orchestrator.config.study import Study
 from orchestrator.errors import InputError
-from orchestrator.files import sha256
+from orchestrator.files import checkpoint_sha256
 
 PATH_KEYS = ("variants", "reference", "labels", "regions", "panel")
 
@@ -45,6 +45,6 @@ def _model(model: str | None, architecture: Path | None) -> str | dict[str, Any]
     if not (path := Path(str(model))).is_file():
         raise InputError(f"--model {model} is neither a file nor one of {', '.join(known)}.")
     shape = str(architecture.absolute()) if architecture else None
-    if described := models.from_file(str(path.absolute()), sha256(path), shape):
+    if described := models.from_file(str(path.absolute()), checkpoint_sha256(path), shape):
         return described
     raise InputError(f"{model} is not a published checkpoint, so add --architecture YML.")

@@ -75,7 +75,7 @@ class Study(Settings):
     """The most that the whole run may cost, in US dollars, retries included."""
     max_attempts: int = Field(default=3, ge=1, le=100)
     """Machines tried for each platform, precision and shard."""
-    hold_minutes: float = Field(default=15, ge=1)
+    hold_minutes: float = Field(default=15, ge=1, le=7 * 24 * 60)
     """How long a finished machine keeps its results for a laptop that is away."""
     image: Image = STOCK_IMAGE
     min_cuda: str = "12.6"
@@ -144,6 +144,13 @@ class Study(Settings):
                 raise ValueError(f"exons.block: the model's blocks are 0 to {blocks - 1}")
         if self.window > (longest := self.model.architecture.get("max_seqlen", LONGEST_WINDOW)):
             raise ValueError(f"window: {self.model.name} takes at most {longest} bases")
+        return self
+
+    @model_validator(mode="after")
+    def _reference_platform_exists(self) -> Self:
+        name, known = self.reference_platform, self.platform_names()
+        if name and shipped.platform_name(name) not in known:
+            raise ValueError(f"reference_platform: {name!r} is not one of {', '.join(known)}")
         return self
 
 

@@ -1,6 +1,7 @@
 """One unit's share of a study: what it has left to do, and the job that would do it."""
 
 import shutil
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +12,7 @@ from launchers.platforms import CloudPlatform
 from launchers.registry import Platform
 from orchestrator import home
 from orchestrator.config.study import Study
+from orchestrator.files import make_inside
 from orchestrator.jobs import bundle
 from orchestrator.jobs.progress import Copy, Progress
 from orchestrator.lifecycle.budget import Request, time_limit
@@ -48,6 +50,7 @@ class Assignment:
         self.progress = Progress(ids, workloads_of(self.study, self.unit.shard))
         self._homes = home.job_homes()
         self._copies: dict[str, Copy] = {}
+        self._opening = threading.Lock()
         for attempt in self.history.units[self.unit].attempts:
             self.copy(attempt)
 
@@ -56,12 +59,14 @@ class Assignment:
         return isinstance(self.platform, CloudPlatform)
 
     def copy(self, attempt: Attempt) -> Copy:
-        if attempt.job not in self._copies:
-            self._copies[attempt.job] = Copy(self.run.pulled(attempt), self.progress)
-        return self._copies[attempt.job]
+        with self._opening:  # the display asks too, from its own thread
+            if attempt.job not in self._copies:
+                folder = self.run.pulled(attempt)
+                self._copies[attempt.job] = Copy(folder, self.progress, self.run.folder)
+            return self._copies[attempt.job]
 
     def flush(self) -> bool:
-        return all(copy.flush() for copy in self._copies.values())
+        return all(copy.flush() for copy in list(self._copies.values()))
 
     def seconds_left(self) -> float:
         """For the work itself, at the speed that this unit has shown so far."""
@@ -113,7 +118,7 @@ class Assignment:
     def keep_diagnosis(self, attempt: Attempt, diagnosis: str) -> None:
         with suppress(OSError):
             if diagnosis:
-                self.run.pulled(attempt).mkdir(parents=True, exist_ok=True)
+                make_inside(self.run.folder, self.run.pulled(attempt))
                 (self.run.pulled(attempt) / DIAGNOSIS_FILE).write_text(diagnosis, encoding="utf-8")
 
     def _spec(self) -> JobSpec:

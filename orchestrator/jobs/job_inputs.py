@@ -56,7 +56,8 @@ def exon_bases(folder: Path) -> int:
 
 
 def hashes(folder: Path) -> dict[str, str]:
-    return {path.name: sha256(path) for path in sorted(folder.iterdir()) if path.is_file()}
+    """Less hidden files, which file managers leave behind."""
+    return {path.name: sha256(path) for path in sorted(folder.glob("[!.]*")) if path.is_file()}
 
 
 def _prompts(study: Study) -> list[str]:

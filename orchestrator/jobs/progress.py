@@ -6,6 +6,7 @@ from pathlib import Path
 
 from launchers.contract import LOG_FILE
 from launchers.errors import BadMachine, Unreachable
+from orchestrator.errors import InputError
 from orchestrator.files import AppendLog, whole_lines
 from orchestrator.runs.history import Work
 from workloads.job import Workload
@@ -52,18 +53,24 @@ class Progress:
 class Copy:
     """One attempt's records and log on this machine."""
 
-    def __init__(self, folder: Path, progress: Progress) -> None:
+    def __init__(self, folder: Path, progress: Progress, run_folder: Path) -> None:
         self.work = Work()
         self.phase: str | None = None
         self.failure: Record | None = None
         self._progress = progress
         self._clock = 0.0
         self._damaged_reads: Counter[int] = Counter()
-        self._records = AppendLog(folder / RECORDS_FILE)
-        self._log = AppendLog(folder / LOG_FILE)
+        self._records = AppendLog(folder / RECORDS_FILE, run_folder)
+        self._log = AppendLog(folder / LOG_FILE, run_folder)
         self._log.recover()
-        for line in self._records.recover().splitlines(keepends=True):
-            self._count(decode(line))
+        try:
+            for line in self._records.recover().splitlines(keepends=True):
+                self._count(decode(line))
+        except DamagedRecordError as error:
+            raise InputError(
+                f"{self._records.path} is damaged. Delete it, and `study resume` fetches or scores "
+                "that part again."
+            ) from error
 
     def pull(self, fetch: Fetch, *, to_the_end: bool) -> None:
         while lines := whole_lines(fetch(RECORDS_FILE, self._records.size)):

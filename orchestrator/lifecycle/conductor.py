@@ -1,17 +1,16 @@
 """Running a run's workers side by side until each has finished, or has deleted its machine."""
 
-import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from types import FrameType
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from launchers.contract import Batch
 from launchers.errors import LaunchError
 from orchestrator import home
 from orchestrator.accounts import Accounts
 from orchestrator.config.study import Study
+from orchestrator.interruptions import STOP_SIGNALS, handling
 from orchestrator.jobs import job_inputs
 from orchestrator.jobs.assignment import Assignment
 from orchestrator.lifecycle.steps import step
@@ -79,15 +78,18 @@ def _batch(workers: Sequence[Worker]) -> None:
 def conduct(workers: Sequence[Worker], watcher: Watcher) -> None:
     """A signal stops the jobs and deletes the machines. Only a third one abandons that."""
     threads = [threading.Thread(target=_work, args=[each], daemon=True) for each in workers]
-    with _counting_signals() as signals:
+    signals: list[int] = []
+    cut_short: set[Worker] = set()
+    with handling(STOP_SIGNALS, lambda number, frame: signals.append(number)):
         for thread in threads:
             thread.start()
-        cut_short: set[Worker] = set()
-        while any(thread.is_alive() for thread in threads) and len(signals) < SIGNALS_TO_ABANDON:
-            if signals:
+        while any(thread.is_alive() for thread in threads):
+            if received := len(signals):
                 _stop(workers, cut_short)
+            if received >= SIGNALS_TO_ABANDON:
+                break
             with suppress(Exception):  # a broken display must not strand a machine
-                watcher(workers, len(signals))
+                watcher(workers, received)
             time.sleep(TICK_SECONDS)
 
 
@@ -114,22 +116,3 @@ def _cut_upload_short(worker: Worker) -> None:
     if attempt := worker.attempt:
         with suppress(LaunchError):
             worker.launcher.terminate(worker.task.job(attempt))
-
-
-@contextmanager
-def _counting_signals() -> Iterator[list[int]]:
-    received: list[int] = []
-
-    def count(number: int, frame: FrameType | None) -> None:
-        # After a hang-up nobody is watching, but the run can still finish and clean up.
-        if number != signal.SIGHUP:
-            received.append(number)
-
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP) if in_main_thread else ()
-    previous = {number: signal.signal(number, count) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

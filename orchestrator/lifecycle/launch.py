@@ -14,9 +14,10 @@ def launch_or_close(worker: Worker) -> float | None:
     task = worker.task
     if not task.flush():
         if not worker.crew.stop.is_set():
-            worker.activity, worker.note = "disk full", "free some space: results wait in memory"
+            worker.activity = "cannot save"
+            worker.note = f"results wait in memory until {task.run.folder} is there and has room"
             return POLL_SECONDS
-        worker.close("the disk was full, so some results were not saved")
+        worker.close("some results were not saved: the disk was full, or the folder had moved")
     elif worker.undeletable:
         job, why = next(iter(worker.undeletable.items()))
         worker.close(f"{job} is not confirmed deleted: {why}")

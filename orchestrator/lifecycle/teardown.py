@@ -5,18 +5,21 @@ import time
 from launchers.contract import Phase
 from launchers.errors import Refused
 from orchestrator.lifecycle.worker import Worker
-from orchestrator.runs.history import TEARDOWN_SECONDS, Attempt
+from orchestrator.runs.history import Attempt
 
 DELETE_POLL_SECONDS = 2.0
 # How long to keep trying while the provider is at it, does not answer, or says no.
 DELETING_SECONDS, SILENT_SECONDS, REFUSING_SECONDS = 1200, 300, 60
+GLANCES = 5  # a machine that fails this many, while its provider answers, is taken to be there
+STILL_LISTED = "the provider still lists it"
 
 
 def delete(worker: Worker, attempt: Attempt) -> float:
     worker.activity, worker.note = "deleting", attempt.reason
-    _record_if_overdue(worker, attempt)
     settled, error = worker.settled(attempt), None
     try:
+        if not _bill_is_known(worker, attempt):
+            return DELETE_POLL_SECONDS
         if worker.launcher.terminate(worker.task.job(attempt)) and settled:
             worker.journal.record("gone", job=attempt.job)
             worker.task.discard(attempt)
@@ -27,7 +30,7 @@ def delete(worker: Worker, attempt: Attempt) -> float:
     worker.delete_tries += 1
     if not settled or not out_of_patience(worker.delete_tries, error):
         return DELETE_POLL_SECONDS
-    worker.undeletable[attempt.job] = str(error or "the provider still lists it")
+    worker.undeletable[attempt.job] = str(error or STILL_LISTED)
     worker.delete_tries = 0
     return 0
 
@@ -41,8 +44,19 @@ def out_of_patience(tries: int, error: Exception | None) -> bool:
     return tries * DELETE_POLL_SECONDS >= patience
 
 
-def _record_if_overdue(worker: Worker, attempt: Attempt) -> None:
-    if not attempt.overdue and time.time() > attempt.deadline + TEARDOWN_SECONDS:
-        status = worker.glance(attempt)
-        if not status or status.phase is not Phase.GONE:
-            worker.journal.record("overdue", job=attempt.job)
+def _bill_is_known(worker: Worker, attempt: Attempt) -> bool:
+    """Whether the machine outlived its deadline, which cannot be learnt once it is deleted.
+
+    A laptop that has just woken has no network yet, and must not take that for a night's billing.
+    """
+    if attempt.overdue or not attempt.past_deadline(time.time()):
+        return True
+    if not (status := worker.glance(attempt)):
+        worker.launcher.account()  # raises if the provider cannot be asked at all
+        worker.failed_glances += 1
+        if worker.failed_glances < GLANCES:
+            return False
+    worker.failed_glances = 0
+    if not status or status.phase is not Phase.GONE:
+        worker.journal.record("overdue", job=attempt.job)
+    return True

@@ -73,6 +73,7 @@ def _too_slow_to_start(worker: Worker, attempt: Attempt) -> Ending | None:
 
 
 def _observe(worker: Worker, attempt: Attempt) -> Status:
+    asked = time.time()  # the laptop may sleep before the answer is read
     status = worker.launcher.observe(worker.task.job(attempt))
     worker.note = status.detail
     worker.meter(attempt, status.billed_seconds)
@@ -82,7 +83,7 @@ def _observe(worker: Worker, attempt: Attempt) -> Status:
     if status.phase is not Phase.FINISHED:
         worker.seen_unfinished = attempt.job
     if status.phase is Phase.QUEUED:
-        worker.queued_until = time.time()
+        worker.queued_until = asked
     else:
         worker.leave_queue(attempt)
     return status

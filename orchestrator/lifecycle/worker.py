@@ -32,7 +32,7 @@ class Worker:
         self.activity, self.note = "starting", ""  # for the display
         self.queued_until: float | None = None
         self.seen_unfinished: str | None = None  # the last job that this process saw so
-        self.delete_tries = 0
+        self.delete_tries = self.failed_glances = 0
         self.undeletable: dict[str, str] = {}  # job: why its deletion was given up
         self._born = time.time()
 

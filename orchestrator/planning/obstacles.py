@@ -1,14 +1,19 @@
-"""Why a study cannot run on a platform, found without reading an input or asking a provider."""
+"""Why a study cannot run on a platform, found before inputs are prepared or a provider asked."""
 
 import shlex
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
+from pathlib import Path
 
 from launchers.platforms import CloudPlatform, LocalPlatform
 from orchestrator.config import shipped
+from orchestrator.config.models import LocalFile
+from orchestrator.config.sources import locate
 from orchestrator.config.study import STOCK_IMAGE, Study
 from orchestrator.errors import InputError
+from orchestrator.files import checkpoint_sha256
+from orchestrator.jobs.bundle import weights_needed
 from orchestrator.planning import hardware
 from orchestrator.planning.estimates import Estimator
 from workloads.job import Precision
@@ -29,6 +34,18 @@ def check_choice(study: Study, names: Sequence[str]) -> None:
         for precision in study.precisions:
             if obstacle := obstacle_to(estimator, name, precision):
                 raise InputError(f"{name}: {obstacle}")
+
+
+def check_own_files(study: Study) -> None:
+    """These are first read after a machine has been paid for."""
+    if isinstance(study.labels, Path):
+        locate(study.labels)
+    for weights in weights_needed(study, study.workloads):
+        if (
+            isinstance(weights, LocalFile)
+            and checkpoint_sha256(locate(weights.path)) != weights.sha256
+        ):
+            raise InputError(f"{weights.path} does not have the SHA-256 that the study gives it.")
 
 
 def obstacle_to(estimator: Estimator, name: str, precision: Precision) -> str | None:

@@ -1,5 +1,6 @@
 """What a study would take on each platform, worked out before anything is created."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ from orchestrator.variants.prepared import Prepared
 from workloads.job import Precision
 
 RUNPOD_HOURLY_CAP = 80
+TIGHT = 0.25  # of the room that deadlines usually have
 DEADLINE_KEEPER = {
     "gcp": "enforced by Google",
     "aws": "best effort: a timer in the machine",
@@ -111,8 +113,8 @@ def make_plan(
         )
     quotes.sort(key=lambda q: (bool(q.obstacle), q.expected_usd is None, q.expected_usd))
     needed = sum(request.cost(request.least) for request in everyone) if together else 0
-    warnings = [*_warnings(quotes), *_short_of_time(study, quotes)] if together else []
-    return Plan(study, prepared, quotes, needed, warnings)
+    warnings = [*_over_spend_cap(quotes), *_short_of_time(study, quotes), *_tight(study, everyone)]
+    return Plan(study, prepared, quotes, needed, warnings if together else [])
 
 
 def price_of(platform: Platform, accounts: Accounts) -> Price | None:
@@ -170,7 +172,17 @@ def _short_of_time(study: Study, quotes: list[Quote]) -> list[str]:
     ]
 
 
-def _warnings(quotes: list[Quote]) -> list[str]:
+def _tight(study: Study, requests: list[budget.Request]) -> list[str]:
+    if not 0 < budget.comfort(requests, study.max_cost) < TIGHT:
+        return []
+    roomy = sum(request.cost(request.wanted) for request in requests)
+    return [
+        "The cap cuts the deadlines close to the estimate, so a slow boot or a retry may leave the "
+        f"run unfinished. --max-cost {math.ceil(roomy)} gives them their usual room."
+    ]
+
+
+def _over_spend_cap(quotes: list[Quote]) -> list[str]:
     runpod = [quote for quote in quotes if quote.provider == "runpod" and quote.price]
     hourly = sum(quote.machines * quote.price.usd_per_hour for quote in runpod if quote.price)
     if hourly <= RUNPOD_HOURLY_CAP:

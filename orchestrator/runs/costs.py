@@ -61,6 +61,8 @@ def billed_parts(attempt: Attempt, now: float) -> dict[str, float]:
     wanted["other"] = sum(phases.values())
     working_from = attempt.work.began or attempt.started or attempt.ended or now
     wanted["boot"] = max(0, max(working_from, attempt.started or 0) - attempt.billed_from)
+    if attempt.started and not attempt.ended:  # its phases reach the journal only when it ends
+        wanted["other"] = max(0, left - wanted["boot"])
     parts = {}
     for name, seconds in wanted.items():
         parts[name] = min(seconds, left)

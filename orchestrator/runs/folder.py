@@ -10,8 +10,10 @@ from orchestrator.config import shipped
 from orchestrator.errors import InputError
 from orchestrator.runs import journal
 from orchestrator.runs.history import Attempt, History
+from workloads import records
 
 RESULTS = Path("results")
+RECEIPT_FILE = "receipt.json"
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,13 @@ class Run:
         unit = attempt.unit
         return self.results(unit.platform, unit.precision) / "attempts" / attempt.job
 
+    def scores_pulled(self, attempt: Attempt) -> int:
+        pulled = records.read(self.pulled(attempt) / records.RECORDS_FILE, "scores")
+        return sum(len(record["ids"]) for record in pulled)
+
+    def receipt(self, platform: str, precision: str) -> Path:
+        return self.results(platform, precision) / RECEIPT_FILE
+
 
 def find_runs(folders: Sequence[Path], also: Sequence[Run] = ()) -> list[Run]:
     """The runs named, or in the folders named; by default those under `results/`."""
@@ -65,9 +74,25 @@ def find_runs(folders: Sequence[Path], also: Sequence[Run] = ()) -> list[Run]:
     return list({run.folder.resolve(): run for run in runs}.values())
 
 
+def distinct(histories: Sequence[History]) -> list[History]:
+    """A run whose folder was copied counts once, by the copy that got furthest."""
+    furthest: dict[str, History] = {}
+    for each in histories:
+        rivals = furthest.get(each.run_id, each), each
+        furthest[each.run_id] = max(rivals, key=lambda h: (len(h.attempts), -len(h.live)))
+    return list(furthest.values())
+
+
 def known_run(run_id: str) -> Run | None:
+    """None once it has been moved or deleted, even if another run has taken its place."""
     folder = home.known_run(run_id)
-    return Run(folder) if folder and Run.is_run(folder) else None
+    return Run(folder) if folder and journal.run_id(folder) == run_id else None
+
+
+def is_alive(run_id: str) -> bool:
+    """Wherever on this computer its folder is now."""
+    run = known_run(run_id)
+    return journal.is_held(home.run_lock(run_id)) or bool(run and run.alive)
 
 
 def runs_with_machines() -> list[Run]:

@@ -70,6 +70,9 @@ class Attempt:
     def rejected(self) -> bool:
         return self.outcome in (Outcome.NO_CAPACITY, Outcome.REFUSED)
 
+    def past_deadline(self, now: float) -> bool:
+        return now > self.deadline + TEARDOWN_SECONDS
+
     def billed_seconds(self, now: float) -> float:
         """From create to confirmed deletion. One found gone later is billed to its deadline."""
         if self.rejected:
@@ -140,7 +143,8 @@ class History:
             case "wanted":
                 fresh = UnitHistory(event["gpu"], event["gpus"], event["variants"])
                 past = self.units.setdefault(Unit(*event["unit"]), fresh)
-                past.forgiven = sum(attempt.outcome is not None for attempt in past.attempts)
+                past.gpu, past.gpus = fresh.gpu, fresh.gpus
+                past.forgiven = sum(bool(each.outcome or each.gone) for each in past.attempts)
                 past.closed, past.problem = False, None
             case "closed":
                 past = self.units[Unit(*event["unit"])]

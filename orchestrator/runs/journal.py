@@ -5,9 +5,11 @@ import json
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
+from orchestrator import home
 from orchestrator.errors import InputError
 from orchestrator.files import AppendLog, whole_lines, write_whole
 from orchestrator.runs.history import Event, History
@@ -22,7 +24,7 @@ class RunBusy(InputError):
 
 class Journal:
     def __init__(self, path: Path) -> None:
-        self._log = AppendLog(path)
+        self._log = AppendLog(path, path.parent)
         self.history = _parse(self._log.recover(), path)
         self.lock = threading.RLock()
 
@@ -47,24 +49,49 @@ def begin(folder: Path, **header: object) -> None:
 def writing(folder: Path) -> Iterator[Journal]:
     """A run is alive for as long as a process is in here."""
     path = folder / JOURNAL_FILE
-    with path.open("rb+") as held:
-        for _ in range(20):  # `is_alive` holds the lock for an instant
-            if _try_lock(held.fileno(), fcntl.LOCK_EX):
-                break
-            time.sleep(0.02)
-        else:
-            raise RunBusy(f"Another study command is working on {folder}. Wait for it, or stop it.")
-        yield Journal(path)
+    with ExitStack() as locks:
+        _hold(locks.enter_context(path.open("rb+")), folder)
+        record = Journal(path)
+        by_id = home.run_lock(record.history.run_id)
+        with suppress(OSError):  # a full disk must not stop `cleanup`
+            by_id.parent.mkdir(exist_ok=True)
+            _hold(locks.enter_context(by_id.open("ab")), folder)
+        yield record
 
 
 def is_alive(folder: Path) -> bool:
-    with (folder / JOURNAL_FILE).open("rb") as file:
-        return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+    return is_held(folder / JOURNAL_FILE)
+
+
+def run_id(folder: Path) -> str | None:
+    """None where there is no journal that says."""
+    with (
+        suppress(OSError, ValueError, LookupError, TypeError),
+        (folder / JOURNAL_FILE).open("rb") as file,
+    ):
+        return str(json.loads(file.readline())["run"])
+    return None
 
 
 def read(folder: Path) -> History:
     path = folder / JOURNAL_FILE
     return _parse(whole_lines(path.read_bytes()), path)
+
+
+def _hold(file: IO[bytes], folder: Path) -> None:
+    for _ in range(20):  # `is_held` holds the lock for an instant
+        if _try_lock(file.fileno(), fcntl.LOCK_EX):
+            return
+        time.sleep(0.02)
+    raise RunBusy(
+        f"Another study command is working on the run in {folder}. Wait for it, or stop it."
+    )
+
+
+def is_held(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return not _try_lock(file.fileno(), fcntl.LOCK_SH)
+    return False
 
 
 def _try_lock(descriptor: int, mode: int) -> bool:

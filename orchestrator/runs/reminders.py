@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from orchestrator import home
-from orchestrator.runs.folder import Run, known_run
+from orchestrator.runs.folder import Run, is_alive, known_run
 
 
 @dataclass(frozen=True)
@@ -21,8 +21,7 @@ def job_name(run_id: str, provider: str, number: int) -> str:
 def unattended() -> list[Reminder]:
     reminders = []
     for folder in sorted(home.job_homes().iterdir()):
-        if name := re.fullmatch(r"study-(?P<run>.+)-(?P<provider>[a-z]+)-\d+", folder.name):
-            run = known_run(name["run"])
-            if not (run and run.alive):
-                reminders.append(Reminder(folder.name, name["provider"], run))
+        name = re.fullmatch(r"study-(?P<run>.+)-(?P<provider>[a-z]+)-\d+", folder.name)
+        if name and not is_alive(name["run"]):
+            reminders.append(Reminder(folder.name, name["provider"], known_run(name["run"])))
     return reminders

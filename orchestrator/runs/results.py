@@ -12,16 +12,16 @@ import polars as pl
 from orchestrator.analysis.metrics import auroc
 from orchestrator.config.study import Study
 from orchestrator.errors import StudyError
-from orchestrator.files import write_json, write_whole
+from orchestrator.files import make_inside, replacing, write_json, write_whole
 from orchestrator.jobs import job_inputs
 from orchestrator.runs import costs
+from orchestrator.runs.folder import RECEIPT_FILE as RECEIPT_FILE
 from orchestrator.runs.folder import Run
 from orchestrator.runs.history import Attempt, History
 from orchestrator.runs.merge import Pulled
 from orchestrator.variants.output import write_scores
 from workloads.records import Record
 
-RECEIPT_FILE = "receipt.json"
 SCORES_FILE = "scores.tsv"
 RECEIPT_VERSION = 1
 
@@ -34,11 +34,12 @@ def write_results(run: Run, study: Study, history: History, now: float) -> list[
     groups = history.groups().items()
     for (names, units), cost in zip(groups, costs.by_platform(history, now), strict=True):
         folder = run.results(*names)
-        folder.mkdir(parents=True, exist_ok=True)
+        make_inside(run.folder, folder)
+        closed = all(unit.closed for unit in units)  # before the reading, as workers may go on
         pulled = Pulled(run, units)
         problems = [unit.problem for unit in units if unit.problem]
         try:
-            results = _write_workloads(run, study, pulled, folder)
+            results = _write_workloads(run, study, pulled, folder, whole=closed and not problems)
         except StudyError as error:
             results, problems = {}, [*problems, str(error)]
         repeat = results.get("repeat")
@@ -48,7 +49,7 @@ def write_results(run: Run, study: Study, history: History, now: float) -> list[
             "version": RECEIPT_VERSION,
             "platform": names[0],
             "precision": names[1],
-            "complete": all(unit.closed for unit in units) and not problems,
+            "complete": closed and not problems,
             "problems": list(dict.fromkeys(problems)),
             **_provenance(study, history, names[0], pulled),
             **results,
@@ -56,17 +57,21 @@ def write_results(run: Run, study: Study, history: History, now: float) -> list[
             "attempts": [_attempt(attempt, now) for attempt in pulled.attempts],
             "outputs": _hashes(folder),
         }
-        write_json(folder / RECEIPT_FILE, receipt)
+        write_json(run.receipt(*names), receipt)
         receipts.append(receipt)
     return receipts
 
 
-def _write_workloads(run: Run, study: Study, pulled: Pulled, folder: Path) -> Receipt:
+def _write_workloads(
+    run: Run, study: Study, pulled: Pulled, folder: Path, *, whole: bool
+) -> Receipt:
     results: Receipt = {"gates": [_fields(gate) for gate in pulled.kinds["gate"]]}
     scores = pulled.scores()
     if "scoring" in study.workloads:
-        write_scores(run.inputs, scores, folder / SCORES_FILE, study.threshold, margin=study.margin)
         prepared = job_inputs.read_prepared(run.inputs)
+        if whole and (lacking := prepared.variants - len(scores)):
+            raise StudyError(f"the records under attempts/ lack {lacking:,} of the scores")
+        write_scores(run.inputs, scores, folder / SCORES_FILE, study.threshold, margin=study.margin)
         results["scoring"] = {
             "scored": len(scores),
             **prepared.model_dump(exclude={"shards"}),
@@ -92,7 +97,8 @@ def _write_exons(exons: list[Record], inputs: Path, folder: Path) -> Receipt:
     ]
     _write_table(folder / "exons.tsv", rows)
     embeddings = [np.frombuffer(base64.b64decode(exon["embedding"]), "<f4") for exon in exons]
-    np.save(folder / "exon-embeddings.npy", np.stack(embeddings))
+    with replacing(folder / "exon-embeddings.npy") as scratch:
+        np.save(scratch, np.stack(embeddings))
     return {
         "positions": len(exons),
         "auroc": auroc(probabilities, labels) if 0 < labels.sum() < len(labels) else None,

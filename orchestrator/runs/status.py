@@ -1,12 +1,15 @@
 """Where a run stands, from its folder alone."""
 
+import json
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from orchestrator.runs import costs
 from orchestrator.runs.folder import Run
 from orchestrator.runs.history import Attempt, UnitHistory
-from workloads import records
+
+UNWRITTEN = "its result files are not written yet; `study resume` does that"
 
 
 @dataclass(frozen=True)
@@ -30,35 +33,43 @@ def standings(run: Run, now: float) -> list[Standing]:
     for (names, units), cost in zip(groups, costs.by_platform(history, now), strict=True):
         attempts = [attempt for unit in units for attempt in unit.attempts]
         live = [attempt for attempt in attempts if attempt.gone is None]
+        problems = [unit.problem for unit in units if unit.problem]
+        if all(unit.complete for unit in units):
+            problems += filter(None, [_receipt_problem(run.receipt(*names))])
+        variants = sum(unit.variants for unit in units)
         rows.append(
             Standing(
                 run.folder,
                 *names,
-                state=_state(units, alive, bool(live)),
-                scored=sum(_scored(run, attempt) for attempt in attempts),
-                variants=sum(unit.variants for unit in units),
+                state=_state(units, problems, alive, bool(live)),
+                scored=min(variants, sum(_scored(run, attempt) for attempt in attempts)),
+                variants=variants,
                 usd=cost.all_in_usd,
                 machines=[attempt.job for attempt in live],
                 deadline=max((attempt.deadline for attempt in live), default=None),
-                problem=next((unit.problem for unit in units if unit.problem), None),
+                problem=next(iter(problems), None),
             )
         )
     return rows
 
 
-def _state(units: list[UnitHistory], alive: bool, has_machines: bool) -> str:
-    if alive and not all(unit.closed for unit in units):
+def _state(units: list[UnitHistory], problems: list[str], alive: bool, has_machines: bool) -> str:
+    if alive and (UNWRITTEN in problems or not all(unit.closed for unit in units)):
         return "running"
     if has_machines:
         return "unattended"
-    if all(unit.complete for unit in units):
-        return "complete"
-    failed = any(unit.problem not in (None, "stopped") for unit in units)
-    return "failed" if failed else "unfinished"
+    if set(problems) - {"stopped", UNWRITTEN}:
+        return "failed"
+    return "unfinished" if problems or not all(unit.closed for unit in units) else "complete"
+
+
+def _receipt_problem(path: Path) -> str | None:
+    """The jobs can all end well and the results still fail a check, or not get written."""
+    with suppress(OSError, ValueError, LookupError):
+        receipt = json.loads(path.read_bytes())
+        return None if receipt["complete"] else str(receipt["problems"][0])
+    return UNWRITTEN
 
 
 def _scored(run: Run, attempt: Attempt) -> int:
-    if attempt.outcome:
-        return attempt.work.variants
-    pulled = records.read(run.pulled(attempt) / records.RECORDS_FILE, "scores")
-    return sum(len(record["ids"]) for record in pulled)
+    return attempt.work.variants if attempt.outcome else run.scores_pulled(attempt)

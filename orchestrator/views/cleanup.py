@@ -30,11 +30,18 @@ def show_survey(found: Survey, console: Console) -> None:
         say(f"Not set up here, so not asked: {', '.join(skipped)}.", console=console)
 
 
+def billing_warnings(found: Survey, stuck: dict[str, str]) -> list[str]:
+    return [
+        f"{provider} could not be listed, so it is not known to be clean: {why}"
+        for provider, why in found.unlisted.items()
+    ] + [f"{job} MAY STILL BE BILLING: {why}" for job, why in stuck.items()]
+
+
 def show_outcome(found: Survey, stuck: dict[str, str], dry_run: bool, console: Console) -> None:
-    for provider, why in found.unlisted.items():
-        warn(f"{provider} could not be listed, so it is not known to be clean: {why}", "bold red")
-    for job, why in stuck.items():
-        warn(f"{job} MAY STILL BE BILLING: {why}", "bold red")
+    for line in billing_warnings(found, stuck):
+        warn(line, "bold red")
+    for problem in found.unsaved:
+        warn(problem)
     doomed = count(len(found.doomed), "resource")
     if found.doomed and not stuck:
         say(f"Would delete {doomed}." if dry_run else f"Deleted {doomed}.", console=console)

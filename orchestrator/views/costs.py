@@ -36,6 +36,7 @@ def write_csv(rows: Sequence[Cost]) -> None:
     writer.writeheader()
     for cost in rows:
         writer.writerow({key: _cell(cost, key, value) for key, value in asdict(cost).items()})
+    sys.stdout.flush()
 
 
 def _cell(cost: Cost, key: str, value: object) -> object:

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from rich.live import Live
@@ -36,8 +36,7 @@ def display() -> Iterator[Watcher]:
     try:
         yield view.update
     finally:
-        with suppress(OSError):
-            view.close()
+        view.close()
 
 
 class _View:
@@ -126,6 +125,8 @@ def _row(name: str, workers: list[Worker]) -> Row:
 
 def _seconds_left(worker: Worker) -> float:
     task, attempt = worker.task, worker.attempt
+    if not task.progress.remaining:
+        return 0
     elapsed = time.time() - attempt.billed_from if attempt else 0
     scoring = attempt and task.copy(attempt).work.variants
     setup = 0 if scoring else max(0, task.estimator.setup_seconds(task.platform) - elapsed)

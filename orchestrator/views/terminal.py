@@ -2,17 +2,45 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, is_dataclass
 from datetime import datetime
+from typing import IO, Any, cast
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
+
+class _Lossy:
+    """A stream that drops what it cannot write."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            self._stream.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+class _Commentary(Console):
+    """A closed pipe, a hang-up or a full disk must not stop the work that is being described."""
+
+    @property  # type: ignore[misc]
+    def file(self) -> IO[str]:
+        return cast(IO[str], _Lossy(super().file))
+
+
 out = Console(markup=False, emoji=False, highlight=False)
-err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+err = _Commentary(markup=False, emoji=False, highlight=False, stderr=True)
 
 
 def plain(text: object) -> str:
@@ -48,8 +76,7 @@ def show(grid: Table, console: Console = out) -> None:
 
 
 def print_json(value: object) -> None:
-    json.dump(value, sys.stdout, indent=2, default=_jsonable)
-    print()
+    print(json.dumps(value, indent=2, default=_jsonable), flush=True)
 
 
 def dollars(amount: float | None) -> str:

@@ -50,12 +50,13 @@ class Shell:
         assert result.code == code, result.out + result.err
         return result
 
-    def spawn(self, *words, without="nothing"):
+    def spawn(self, *words, without="nothing", output=None):
         """`without` is a package to act as if it were not installed."""
         script = f"import sys; sys.modules[{without!r}] = None; import orchestrator.__main__"
         with Path("spawned.log").open("w") as log:
             command = [sys.executable, "-c", script, *words]
-            self._children.append(subprocess.Popen(command, stdout=log, stderr=log))
+            to = log if output is None else output
+            self._children.append(subprocess.Popen(command, stdout=to, stderr=to))
         return self._children[-1]
 
     def close(self):

@@ -14,15 +14,6 @@ from tests.fakes.runpod import API_KEY, problem
 FOR_EVER = float("inf")
 
 
-@pytest.fixture
-def hurried(monkeypatch):
-    monkeypatch.setattr("launchers.inventory.GAP_SECONDS", 0.01)
-    monkeypatch.setattr("launchers.runpod.api.BACKOFF_SECONDS", 0.005)
-    monkeypatch.setattr("launchers.runpod.provider.LOG_SECONDS", 0.2)
-    monkeypatch.setattr("orchestrator.lifecycle.teardown.DELETE_POLL_SECONDS", 0.2)
-    monkeypatch.setattr("orchestrator.lifecycle.teardown.REFUSING_SECONDS", 0.5)
-
-
 def outcomes(platform):
     return [attempt["outcome"] for attempt in receipt(platform)["attempts"]]
 

@@ -95,3 +95,10 @@ def test_grants_stay_under_the_cap_and_starve_nobody_who_fits(waiting, cap):
             assert request.least <= granted <= request.wanted + 1e-6
             cap -= request.cost(granted)
         assert cap > -1e-6
+
+
+def test_a_job_that_is_still_running_has_no_teardown_yet():
+    started = {"event": "started", "time": 100, "job": "a"}
+    run = history([*attempt("a", 1, 0, 999)[:2], started])
+    parts = costs.billed_parts(run.attempts["a"], 700)
+    assert (parts["boot"], parts["other"], parts["teardown"]) == (100, 600, 0)

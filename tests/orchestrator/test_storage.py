@@ -46,7 +46,7 @@ def full_disk(when=lambda: True):
 
 
 def test_a_torn_last_line_is_ignored_and_then_mended(tmp_path):
-    journal.begin(tmp_path, max_cost=1)
+    journal.begin(tmp_path, run="r", max_cost=1)
     with (tmp_path / "events.jsonl").open("a") as file:
         file.write('{"event": "budget", "max_cost": 99')
     assert journal.read(tmp_path).max_cost == 1
@@ -56,7 +56,7 @@ def test_a_torn_last_line_is_ignored_and_then_mended(tmp_path):
 
 
 def test_events_that_a_full_disk_refused_are_written_later(tmp_path):
-    journal.begin(tmp_path, max_cost=1)
+    journal.begin(tmp_path, run="r", max_cost=1)
     with journal.writing(tmp_path) as record:
         with full_disk():
             assert not record.record("budget", max_cost=2)
@@ -79,7 +79,7 @@ def test_on_a_full_disk_machines_are_deleted_on_time_and_no_score_is_lost():
 
 
 def test_a_run_has_one_writer(tmp_path):
-    journal.begin(tmp_path, max_cost=1)
+    journal.begin(tmp_path, run="r", max_cost=1)
     with journal.writing(tmp_path):
         assert journal.is_alive(tmp_path)
         with pytest.raises(journal.RunBusy), journal.writing(tmp_path):
@@ -88,7 +88,7 @@ def test_a_run_has_one_writer(tmp_path):
 
 
 def test_a_newer_format_is_refused(tmp_path):
-    journal.begin(tmp_path, max_cost=1, version=2)
+    journal.begin(tmp_path, run="r", max_cost=1, version=2)
     with pytest.raises(InputError, match="newer version"):
         journal.read(tmp_path)
 
@@ -97,14 +97,14 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_records_arrive_whole_and_once_however_they_are_cut(tmp_path_factory, cuts):
     folder, content = tmp_path_factory.mktemp("copy"), b"".join(map(scores, range(5)))
     for cut in [*sorted(cuts[:4]), len(content)]:
-        copy = Copy(folder, progress := Progress(range(5), ["scoring"]))
+        copy = Copy(folder, progress := Progress(range(5), ["scoring"]), folder)
         copy.pull(machine(content[:cut]), to_the_end=True)
     assert (folder / RECORDS_FILE).read_bytes() == content
     assert (copy.work.variants, progress.remaining) == (5, [])
 
 
 def test_a_damaged_record_is_never_kept(tmp_path):
-    copy = Copy(tmp_path, Progress(range(3), ["scoring"]))
+    copy = Copy(tmp_path, Progress(range(3), ["scoring"]), tmp_path)
     fetch = machine(scores(0) + scores(1).replace(b"-1.0", b"-7.0") + scores(2))
     for error in [Unreachable] * DAMAGED_READS_ALLOWED + [BadMachine]:
         with pytest.raises(error):

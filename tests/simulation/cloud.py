@@ -32,6 +32,7 @@ class Faults:
     slow_delete: float = 0
     refused_delete: float = 0
     refused_self_delete: float = 0
+    naps: float = 0  # for each hundred steps: the laptop sleeps, and wakes with no network
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Cloud:
     def call(self, effect):
         self.world.may_die()
         self.world.now += self.random.uniform(0.1, 2)
-        if self.happens("unanswered"):
+        if self.happens("unanswered") or self.world.offline:
             raise Unreachable("HTTP 503")
         answer = effect()
         self.world.may_die()
@@ -91,6 +92,8 @@ class Cloud:
         return [m for m in found if name in (None, m.resource.name)]
 
     def account(self):
+        if self.world.offline:
+            raise Unreachable("no network")
         return "the lab"
 
     def price(self, platform, location):

@@ -19,7 +19,15 @@ def play(seed, **options):
 @pytest.mark.parametrize("first", [0, 150])
 def test_faults_leave_no_machine_billing_and_no_variant_unscored(first):
     notes = sum((play(seed).notes for seed in range(first, first + 150)), Counter())
-    for reached in ("killed", "lost", "stopped", "no capacity", "exit 3", "cap nearly spent"):
+    for reached in (
+        "killed",
+        "napped",
+        "lost",
+        "stopped",
+        "no capacity",
+        "exit 3",
+        "cap nearly spent",
+    ):
         assert notes[reached], f"no story reached {reached!r}"
 
 
@@ -31,10 +39,22 @@ def test_a_machine_that_turns_up_after_it_was_given_up_is_billed_and_dealt_with(
         world.play()
 
 
+def test_a_night_asleep_is_not_billed_to_a_machine_that_ended_itself(monkeypatch):
+    world = World(2, Faults(), kill_at=10**9)
+
+    def fetch(job, file, offset, fetch=world.cloud.fetch):
+        if not world.notes["napped"]:
+            world.nap(10 * 3600)
+        return fetch(job, file, offset)
+
+    monkeypatch.setattr(world.cloud, "fetch", fetch)
+    assert 0 < world.play().reported_seconds < 3 * 3600
+
+
 def test_a_kill_at_every_step():
     faults = Faults(lost_reply=0.1, preempted=0.3, late=0.3, slow_delete=0.3)
     step = 1
-    while play(2, faults=faults, kill_at=step).killed_first_run:
+    while play(71, faults=faults, kill_at=step).killed_first_run:
         step += 1
     assert step > 60
 

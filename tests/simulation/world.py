@@ -26,13 +26,15 @@ from orchestrator.jobs import job_inputs
 from orchestrator.lifecycle import steps
 from orchestrator.planning.plan import Plan
 from orchestrator.runs import costs, journal
+from orchestrator.runs.history import TEARDOWN_SECONDS
 from orchestrator.runs.merge import Pulled
-from tests.simulation.cloud import Cloud, Faults, Machine, score
+from tests.simulation.cloud import QUOTED_PRICE, Cloud, Faults, Machine, score
 from workloads import records
 
 EPOCH = 1_800_000_000.0
 SLOWEST_POLL = 10  # polling less often than the real thing is no easier, and much quicker
 TOKENS_A_SECOND = 400
+OFFLINE_SECONDS = 20  # after a sleep
 SETTINGS = {"workloads": ["forward", "scoring"], "every": 10, "hold_minutes": 5}
 
 
@@ -64,6 +66,7 @@ class World:
         self.steps = 0
         self.fuse = self.interrupt_at = None
         self.absences = []
+        self.conducting, self.online_at = False, 0
         self.notes = Counter()
 
     # What stands in for the operating system
@@ -72,6 +75,17 @@ class World:
         self.steps += 1
         if self.steps == self.fuse:
             raise Killed
+        if self.conducting and self.random.random() < self.cloud.faults.naps / 100:
+            self.nap(self.random.choice([20, 600, 20_000]))
+
+    def nap(self, seconds):
+        self._stay_away(seconds + OFFLINE_SECONDS)
+        self.online_at, self.now = self.now, self.now - OFFLINE_SECONDS
+        self.notes["napped"] += 1
+
+    @property
+    def offline(self):
+        return self.now < self.online_at
 
     def _sleep(self, seconds):
         self.now += seconds
@@ -84,7 +98,12 @@ class World:
             assert self.now < EPOCH + 1e6, "the lifecycle never ends"
             if self.interrupt_at and self.steps >= self.interrupt_at:
                 workers[index].crew.stop.set()
-            if (seconds := steps.step(workers[index])) is not None:
+            self.conducting = True
+            try:
+                seconds = steps.step(workers[index])
+            finally:
+                self.conducting = False
+            if seconds is not None:
                 polling = workers[index].activity != "deleting" and seconds
                 heapq.heappush(due, (self.now + (SLOWEST_POLL if polling else seconds), index))
 
@@ -173,7 +192,7 @@ class World:
 
     def _stay_away(self, seconds):
         self.absences.append((self.now, self.now + seconds))
-        self.now += seconds
+        self.now = max(self.now + seconds, self.online_at)
 
     def _resume(self, cap=None):
         accounts = Accounts()
@@ -183,7 +202,7 @@ class World:
                 record.record("budget", max_cost=cap)
             end = execution.execute(self.run, self.study, record, self.platforms, accounts, print)
         named = {attempt.job for attempt in end.still_billing}
-        left = {m.resource.name for m in self._ours_listed() if not m.very_late}
+        left = {m.resource.name for m in self._ours_listed() if m.noticed or not m.very_late}
         assert left <= named, f"the run ended without naming {left - named}"
         assert (end.exit_code == Exit.STILL_BILLING) == bool(named)
 
@@ -217,23 +236,27 @@ class World:
         total = costs.total([history], self.now)
         counted = sum(attempt.billed_seconds(self.now) for attempt in history.attempts.values())
         assert abs(total.billed_seconds - counted) < 1e-3, "the report's parts do not add up"
+        self.reported_seconds = total.billed_seconds
 
-        if not any(map(self._beyond_control, machines)):
-            bill = (
-                sum(m.billed_seconds(self.now) * m.resource.usd_per_hour for m in machines) / 3600
-            )
-            assert bill <= self.cap, f"${bill:.2f} was billed under a cap of ${self.cap:.2f}"
-            self.notes["cap checked"] += 1
-            self.notes["cap nearly spent"] += bill > 0.7 * self.cap
+        bill = sum(map(self._usd_under_cap, machines))
+        assert bill <= self.cap, f"${bill:.2f} was billed under a cap of ${self.cap:.2f}"
+        self.notes["cap nearly spent"] += bill > 0.7 * self.cap
 
-    def _beyond_control(self, machine):
-        """No cap can hold for a machine that could not end itself, or that cost more than it was
-        quoted, while nobody was able to delete it."""
+    def _usd_under_cap(self, machine):
+        """A machine's bill, less only what no cap could hold: time past its deadline if it could
+        not end itself, and a price above its quote, while nobody was able to delete it."""
+        if machine.very_late:
+            return 0
+        seconds, price = machine.billed_seconds(self.now), machine.resource.usd_per_hour
         born, ends = machine.resource.created, machine.ends
         away = any(born < back and left < ends and back - left > 30 for left, back in self.absences)
-        undeletable = away or self.cloud.refuses_every_delete
-        dearer = machine.resource.usd_per_hour > 4
-        return machine.very_late or (undeletable and (dearer or not machine.self_deletes))
+        if away or self.cloud.refuses_every_delete:
+            price = min(price, QUOTED_PRICE)
+            if not machine.self_deletes:
+                seconds = machine.billed_seconds(
+                    min(self.now, machine.resource.deadline + TEARDOWN_SECONDS)
+                )
+        return price * seconds / 3600
 
     def _audit_scores(self, variants):
         for names, units in self.run.history().groups().items():
