@@ -19,6 +19,7 @@ from google.protobuf.json_format import ParseError
 from launchers import retries
 from launchers.errors import LaunchError, NoCredentials, Refused, Unreachable
 from launchers.gcp.credentials import LOG_IN, Login, endpoint
+from launchers.gcp.replies import NO_CAPACITY
 from launchers.retries import NotYet, Rejected, persist
 
 T = TypeVar("T")
@@ -82,7 +83,8 @@ class Api:
         if not is_done(operation := self._follow(operation, zone, seconds)):
             self._deletions[key] = operation
             return False
-        if (error := failure(operation)) and error.code != "RESOURCE_NOT_FOUND":
+        error = failure(operation)
+        if error and not (isinstance(error, Rejected) and error.code == NOT_FOUND):
             raise error
         return not error
 
@@ -96,7 +98,7 @@ class Api:
             raise error
         return is_done(operation)
 
-    def history(self, zone: str | None, instance: str) -> Iterator[tuple[str, Rejected | None]]:
+    def history(self, zone: str | None, instance: str) -> Iterator[tuple[str, LaunchError | None]]:
         """The kind of each operation on a VM, and how it failed if it did."""
         about = f'targetLink eq ".*/instances/{instance}"'
         for page in self.pages(self.zone_operations.list, zone=zone, filter=about):
@@ -133,13 +135,21 @@ def is_done(operation: compute.Operation) -> bool:
     return operation.status == compute.Operation.Status.DONE
 
 
-def failure(operation: compute.Operation) -> Rejected | None:
+def failure(operation: compute.Operation) -> LaunchError | None:
     """Being done includes having failed."""
     errors = operation.error.errors
     if not (errors or operation.http_error_status_code >= HTTPStatus.BAD_REQUEST):
         return None
     words = " ".join(each.message for each in errors) or operation.http_error_message
-    return Rejected(f"Google answered: {words}", errors[0].code if errors else "")
+    message, code = f"Google answered: {words}", errors[0].code if errors else ""
+    if _is_googles_fault(operation.http_error_status_code, code):
+        return Unreachable(message)
+    return Rejected(message, NOT_FOUND if code == "RESOURCE_NOT_FOUND" else code)
+
+
+def _is_googles_fault(status: int, code: str) -> bool:
+    """A lack of capacity comes as a 503 too, and is final."""
+    return status >= HTTPStatus.INTERNAL_SERVER_ERROR and not NO_CAPACITY.search(code)
 
 
 @contextmanager
@@ -173,8 +183,6 @@ def _error(error: GoogleAPICallError) -> LaunchError:
         return NotYet(message)
     if reason == "accessNotConfigured":
         return NoCredentials(message)
-    if status >= HTTPStatus.INTERNAL_SERVER_ERROR and "RESOURCE_POOL_EXHAUSTED" not in reason:
-        return Unreachable(message)
-    if status == HTTPStatus.REQUEST_TIMEOUT:
+    if _is_googles_fault(status, reason) or status == HTTPStatus.REQUEST_TIMEOUT:
         return Unreachable(message)
     return Rejected(message, NOT_FOUND if status == HTTPStatus.NOT_FOUND else reason)

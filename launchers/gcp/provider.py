@@ -150,7 +150,7 @@ class Gcp(Provider[GcpPlatform]):
 
 def _meaning(error: Rejected, job: Job[GcpPlatform]) -> LaunchError:
     code, platform = str(error.code).replace("_", "").lower(), job.platform
-    if "poolexhausted" in code or code == "stockout":
+    if replies.NO_CAPACITY.search(code):
         return NoCapacity(f"Google has no {platform.machine_type} in {job.location}.")
     if "alreadyexists" in code:
         return Unreachable(str(error))

@@ -1,6 +1,7 @@
-"""Reading Google's instances and firewall rules."""
+"""Reading Google's instances, firewall rules and error codes."""
 
 import json
+import re
 from datetime import datetime
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 KIND = "VM"
 LATE_SECONDS = 60
+NO_CAPACITY = re.compile("pool_?exhausted|stockout", re.IGNORECASE)  # in an error's code
 STATES = {
     "PENDING": State.QUEUED,
     "PENDING_STOP": State.DELETING,

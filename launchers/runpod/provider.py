@@ -1,6 +1,7 @@
 """Pods on Runpod's Secure Cloud. A pod is the job's container; `boot/watchdog.py` starts it."""
 
 import hashlib
+import re
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import date
@@ -22,7 +23,10 @@ from launchers.runpod.platform import RunpodPlatform
 from launchers.runpod.replies import Bill, GpuType, LogLine, Pod, PodPage, parse
 
 DISK_USD_PER_GB_HOUR = 0.10 / HOURS_PER_MONTH
-NO_CAPACITY = "no longer any instances available"  # no code tells this 400 from the others
+# No code tells these from any other 400.
+NO_CAPACITY = re.compile(
+    r"no (longer any )?instances (currently )?available|not have the resources"
+)
 OWNERSHIP = {"STUDY_OWNER", "STUDY_RUN", "STUDY_DEADLINE"}
 PAGE_SECONDS = 3.0  # a third of the rate limit
 LOG_SECONDS = 2.0
@@ -59,7 +63,7 @@ class Runpod(Provider[RunpodPlatform]):
         except NotYet as error:
             raise NoCapacity(str(error)) from error
         except Rejected as error:
-            if NO_CAPACITY in str(error):
+            if NO_CAPACITY.search(str(error)):
                 raise NoCapacity(f"Runpod has no {job.platform.gpu} in {job.location}.") from error
             # A key can be barred from one data centre's pool and not from the next.
             if error.code == HTTPStatus.FORBIDDEN and job.location != job.platform.locations[-1]:

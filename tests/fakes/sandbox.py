@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 PROGRAMS = ("sshd", "unshare", "setpriv", "chroot", "mount", "bash")
@@ -165,13 +166,15 @@ class Sandbox:
     def signal_all(self, number):
         """As with SIGSTOP, to imitate a machine that hangs with its connections open."""
         for process in self._descendants(self._process.pid):
-            os.kill(process, number)
+            with suppress(ProcessLookupError):
+                os.kill(process, number)
 
     def power_off(self):
         """The end of process 1 ends every other, and `unshare` returns once they have gone."""
         while self.running:
-            for first in self._children(self._process.pid):
-                os.kill(first, 9)
+            with suppress(ProcessLookupError, FileNotFoundError):  # it has just ended
+                for first in self._children(self._process.pid):
+                    os.kill(first, 9)
             time.sleep(0.01)
 
     def destroy(self):

@@ -71,13 +71,15 @@ def test_a_wrong_host_key_is_sent_nothing(runpod, site, tmp_path):
     assert not uploads(runpod.pods[0])
 
 
-def test_a_port_that_accepts_and_says_nothing_is_not_ready(runpod, site, monkeypatch):
+def test_a_port_that_is_silent_or_refuses_is_not_ready(runpod, site, monkeypatch):
     monkeypatch.setattr(ssh, "ANSWER_SECONDS", 0.2)
     job = site.job()
     site.launcher.submit(job)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         runpod.pods[0].port = listener.getsockname()[1]
         assert site.launcher.observe(job).phase is Phase.BOOTING
+    status = site.launcher.observe(job)
+    assert (status.phase, "refused" in status.detail) == (Phase.BOOTING, True)
 
 
 def test_a_hung_machine_times_out_and_its_job_survives(runpod, site, monkeypatch):

@@ -168,6 +168,14 @@ def test_a_refusal_after_an_unknown_outcome_proves_nothing(fake, launcher, job, 
     assert wait_for(lambda: launcher.terminate(job)) and not (fake.live or fake.firewalls)
 
 
+def test_an_internal_error_in_a_create_proves_nothing(fake, launcher, job):
+    failed = {"httpErrorStatusCode": 503, "error": {"errors": [{"code": "INTERNAL_ERROR"}]}}
+    fake.fail("GET .*/zones/.*/operations/.*", Response(200, failed | {"status": "DONE"}))
+    with pytest.raises(Unreachable):
+        launcher.submit(job)
+    assert wait_for(lambda: launcher.terminate(job)) and not (fake.live or fake.firewalls)
+
+
 def test_a_finished_delete_is_believed_only_when_the_vm_has_gone(fake, launcher, job, instance):
     fake.ignores_deletes = True
     assert not any(launcher.terminate(job) for _ in range(3))
@@ -177,7 +185,7 @@ def test_a_finished_delete_is_believed_only_when_the_vm_has_gone(fake, launcher,
 
 def test_a_delete_that_fails_in_its_operation_is_an_error(fake, launcher, job, instance):
     fake.deletes_fail_with = "INTERNAL_ERROR"
-    with pytest.raises(Refused, match="went wrong"):
+    with pytest.raises(Unreachable, match="went wrong"):
         wait_for(lambda: launcher.terminate(job))
 
 

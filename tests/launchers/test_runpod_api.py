@@ -64,6 +64,8 @@ def test_the_spec_check_can_fail(data, pod):
     ("reply", "error", "words"),
     [
         (problem(400, "gpu and cpu are exclusive"), Refused, "exclusive"),
+        (problem(400, "This machine does not have the resources to deploy"), NoCapacity, "EU-NL-1"),
+        (problem(400, "There are no instances currently available"), NoCapacity, "EU-NL-1"),
         (problem(401, "missing bearer token"), Refused, "RUNPOD_API_KEY"),
         (problem(402, "Your account balance is too low"), Refused, "Add credit"),
         (problem(403, "access denied"), NoCapacity, "access denied"),

@@ -119,7 +119,7 @@ def test_an_environment_that_cannot_run_the_job_is_found_out_beforehand(tmp_path
 
 @pytest.mark.parametrize(
     ("precision", "needs"),
-    [("fast", ("safetensors", "cc")), ("arc-bf16", ("vortex", "safetensors"))],
+    [("fast", ("safetensors", "cc")), ("arc-bf16", ("vortex", "safetensors", "cc"))],
 )
 def test_the_login_node_is_asked_for_all_that_the_job_would_install(tmp_path, precision, needs):
     study = loading.load("brca1")
