@@ -34,21 +34,26 @@ REWRITE_SECONDS = 15
 class Finished:
     run: Run
     still_billing: list[Attempt]
+    asked: Sequence[str]  # a `resume` that names some platforms is judged on those; none means all
     receipts: list[Receipt] = field(default_factory=list)
     agreements: list[Agreement] = field(default_factory=list)
     scores_to: Path | None = None  # the user's `-o`, once it is written
     problem: str | None = None  # with the files, as opposed to the jobs
 
     @property
+    def judged(self) -> list[Receipt]:
+        return [each for each in self.receipts if not self.asked or each["platform"] in self.asked]
+
+    @property
     def problems(self) -> list[str]:
-        jobs = [f"{r['platform']}: {each}" for r in self.receipts for each in r["problems"]]
+        jobs = [f"{r['platform']}: {each}" for r in self.judged for each in r["problems"]]
         return [*jobs, *filter(None, [self.problem]), *billing_warnings(self.still_billing)]
 
     @property
     def exit_code(self) -> Exit:
         if self.still_billing:
             return Exit.STILL_BILLING
-        complete = not self.problem and all(receipt["complete"] for receipt in self.receipts)
+        complete = not self.problem and all(receipt["complete"] for receipt in self.judged)
         return Exit.DONE if complete else Exit.FAILED
 
 
@@ -72,7 +77,7 @@ def execute(
     rented = any(worker.task.rented for worker in workers)
     with awake() if rented else nullcontext(), _rewriting_results(run, study, journal.history):
         conductor.conduct(workers, watcher)
-    return finish(run, study, journal)
+    return finish(run, study, journal, platforms)
 
 
 def billing_warnings(attempts: Sequence[Attempt]) -> list[str]:
@@ -104,18 +109,19 @@ def _rewriting_results(run: Run, study: Study, history: History) -> Iterator[Non
     writer.join()
 
 
-def finish(run: Run, study: Study, journal: Journal) -> Finished:
+def finish(run: Run, study: Study, journal: Journal, asked: Sequence[str] = ()) -> Finished:
     """Whatever goes wrong with the files, the caller still learns what may be billing."""
     history = journal.history
     for unit, past in history.units.items():
         if not past.closed and all(attempt.gone for attempt in past.attempts):
             journal.record("closed", unit=unit, problem="stopped")
-    finished = Finished(run, history.live)
+    finished = Finished(run, history.live, asked)
     if not journal.flush():
         finished.problem = f"The journal in {run.folder} could not be written to its end."
     try:
         finished.receipts = write_results(run, study, history, time.time())
-        finished.scores_to = _write_users_output(run, study, history, finished.receipts)
+        if all(receipt["complete"] for receipt in finished.judged):
+            finished.scores_to = _write_users_output(run, study, history, finished.receipts)
         finished.agreements = within_run(run)
         write_report(run, agreements=finished.agreements)
     except Exception as error:
@@ -127,7 +133,7 @@ def _write_users_output(
     run: Run, study: Study, history: History, receipts: list[Receipt]
 ) -> Path | None:
     receipt = reference_receipt(study, receipts)
-    if not (history.header["scores_to"] and receipt and all(r["complete"] for r in receipts)):
+    if not (history.header["scores_to"] and receipt):
         return None
     output = Path(history.header["scores_to"])
     if variant_file_hashes(study) != history.header["variant_files"]:

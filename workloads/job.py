@@ -22,7 +22,7 @@ PANEL_FILE = "panel.jsonl"  # spans, whose ids index `Panel.deltas`
 ASSETS_FOLDER = "assets"  # files that the launcher supplied, named by SHA-256
 
 
-def runs_arcs_code(precision: Precision) -> bool:
+def runs_arcs_code(precision: str) -> bool:
     return precision.startswith("arc-")
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from orchestrator.config import shipped
 from orchestrator.config.study import Study
 from orchestrator.errors import InputError
-from orchestrator.runs.folder import Run
-from orchestrator.runs.results import RECEIPT_FILE, RECEIPT_VERSION, SCORES_FILE, Receipt
+from orchestrator.runs.folder import RECEIPT_FILE, Run
+from orchestrator.runs.results import RECEIPT_VERSION, SCORES_FILE, Receipt
 
 
 def read_receipt(folder: Path) -> Receipt | None:

@@ -67,7 +67,7 @@ def _too_slow_to_start(worker: Worker, attempt: Attempt) -> Ending | None:
     if attempt.started or not isinstance(platform, CloudPlatform):
         return None
     minutes = platform.startup_minutes + (platform.queue_minutes if worker.queued_until else 0)
-    if time.time() < attempt.billed_from + 60 * minutes:
+    if time.time() < attempt.billed_from + 60 * minutes + worker.upload_seconds:
         return None
     return Outcome.LOST, f"it did not start within {minutes:g} minutes ({worker.note or 'booting'})"
 
@@ -111,11 +111,13 @@ def _bring_up(worker: Worker, attempt: Attempt, status: Status) -> Ending | None
     if status.phase is Phase.READY:
         if attempt.started:
             return Outcome.LOST, "the machine restarted and lost the job"
-        worker.activity = "uploading"
+        worker.activity, began = "uploading", time.time()
         try:
             worker.launcher.start(worker.task.job(attempt))
         except Refused as error:
             return Outcome.FAILED, str(error)
+        finally:
+            worker.upload_seconds += time.time() - began
         worker.journal.record("started", job=attempt.job)
     return None
 

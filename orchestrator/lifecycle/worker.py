@@ -31,6 +31,7 @@ class Worker:
         self.past = self.journal.history.units[task.unit]
         self.activity, self.note = "starting", ""  # for the display
         self.queued_until: float | None = None
+        self.upload_seconds = 0.0  # which do not count against the start-up limit
         self.seen_unfinished: str | None = None  # the last job that this process saw so
         self.delete_tries = self.failed_glances = 0
         self.undeletable: dict[str, str] = {}  # job: why its deletion was given up
@@ -85,7 +86,7 @@ class Worker:
             work=asdict(self.task.copy(attempt).work if attempt.started else Work()),
             metered_seconds=attempt.metered_seconds or (0 if self.task.platform.metered else None),
         )
-        self.task.batch = None
+        self.task.batch, self.upload_seconds = None, 0
         if attempt.rejected:
             self.task.discard(attempt)
 

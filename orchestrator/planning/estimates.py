@@ -16,7 +16,7 @@ from orchestrator.runs.history import History, Work
 from orchestrator.variants.prepared import Shard
 from workloads.evo2 import footprint
 from workloads.evo2.architecture import Architecture
-from workloads.job import Precision, Workload
+from workloads.job import Precision, Workload, runs_arcs_code
 
 # From create to ready, with a 3.6 GB image. Google's machines must install Docker first.
 BOOT_SECONDS = {"runpod": 180, "aws": 300, "gcp": 720}
@@ -93,7 +93,7 @@ class Estimator:
 
     def scoring_tokens(self, shard: Shard, precision: Precision) -> float:
         window, strands = self.study.window, 2 if self.study.strand == "both" else 1
-        alternate = window if precision.startswith("arc-") else window / 2
+        alternate = window if runs_arcs_code(precision) else window / 2
         return strands * (shard.sites * window + shard.variants * alternate)
 
     def speed(self, platform: Platform, precision: Precision) -> tuple[float, str]:

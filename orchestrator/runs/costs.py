@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from orchestrator.runs.history import Attempt, History
+from workloads.job import runs_arcs_code
 
 BILLED_PARTS = ("boot", "weights", "scoring", "other", "teardown")
 
@@ -72,7 +73,7 @@ def billed_parts(attempt: Attempt, now: float) -> dict[str, float]:
 
 def lone_variant_tokens(window: int, strand: str, precision: str) -> float:
     """Our engine computes the half that a variant's two windows share only once."""
-    return window * (2 if precision.startswith("arc-") else 1.5) * (2 if strand == "both" else 1)
+    return window * (2 if runs_arcs_code(precision) else 1.5) * (2 if strand == "both" else 1)
 
 
 def _cost(names: tuple[str, ...], billed: list[Billed], now: float) -> Cost:

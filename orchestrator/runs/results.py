@@ -15,11 +15,11 @@ from orchestrator.errors import StudyError
 from orchestrator.files import make_inside, replacing, write_json, write_whole
 from orchestrator.jobs import job_inputs
 from orchestrator.runs import costs
-from orchestrator.runs.folder import RECEIPT_FILE as RECEIPT_FILE
-from orchestrator.runs.folder import Run
+from orchestrator.runs.folder import RECEIPT_FILE, Run
 from orchestrator.runs.history import Attempt, History
 from orchestrator.runs.merge import Pulled
 from orchestrator.variants.output import write_scores
+from workloads.job import runs_arcs_code
 from workloads.records import Record
 
 SCORES_FILE = "scores.tsv"
@@ -43,7 +43,7 @@ def write_results(run: Run, study: Study, history: History, now: float) -> list[
         except StudyError as error:
             results, problems = {}, [*problems, str(error)]
         repeat = results.get("repeat")
-        if repeat and repeat["identical"] < repeat["variants"] and not names[1].startswith("arc-"):
+        if repeat and repeat["identical"] < repeat["variants"] and not runs_arcs_code(names[1]):
             problems.append("a fresh process did not repeat the scores bit for bit")
         receipt = {
             "version": RECEIPT_VERSION,

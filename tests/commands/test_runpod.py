@@ -167,6 +167,16 @@ def test_one_platform_failing_does_not_stop_another(shell, runpod_api, hurried):
     assert (outcomes("P3"), outcomes("local")) == (["refused"], ["done"])
 
 
+def test_another_platform_can_stand_in_for_one_that_failed(shell, runpod_api, hurried, tmp_path):
+    runpod_api.sold_out = {"EU-RO-1"}
+    study = write_study(platforms={"P3": {"locations": ["EU-RO-1"]}})
+    inputs = demo.write("variants", tmp_path), "--reference", demo.write("reference", tmp_path)
+    shell("score", *inputs, *QUICK, "--config", study, "--platforms", "P3", "-o", "o.tsv", code=1)
+    assert not Path("o.tsv").exists()
+    shell("resume", "run", "--platforms", "local")
+    assert len(deltas("o.tsv")) == 120
+
+
 def test_only_the_allowed_data_centres_are_tried(shell, runpod_api, hurried):
     runpod_api.sold_out = {"EU-RO-1", "EU-NL-1", "EU-FR-1"}
     assert "no capacity in EU-RO-1" in shell("run", *QUICK, "--platforms", "P3", code=1).err

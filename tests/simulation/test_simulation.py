@@ -2,10 +2,11 @@ from collections import Counter
 
 import pytest
 
+from launchers.errors import Unreachable
 from orchestrator.cleanup import Leftover
 from orchestrator.runs.history import Attempt
 from tests.simulation.cloud import Cloud, Faults
-from tests.simulation.world import World
+from tests.simulation.world import SETTINGS, World
 
 
 def play(seed, **options):
@@ -49,6 +50,23 @@ def test_a_night_asleep_is_not_billed_to_a_machine_that_ended_itself(monkeypatch
 
     monkeypatch.setattr(world.cloud, "fetch", fetch)
     assert 0 < world.play().reported_seconds < 3 * 3600
+
+
+def test_a_long_upload_that_drops_does_not_count_against_the_start_up_limit(monkeypatch):
+    dropped = set()
+
+    def start(cloud, job, start=Cloud.start):
+        if job.name not in dropped:
+            dropped.add(job.name)
+            cloud.world.now += 21 * 60
+            raise Unreachable("the connection dropped")
+        start(cloud, job)
+
+    monkeypatch.setattr(Cloud, "start", start)
+    monkeypatch.setitem(SETTINGS, "hold_minutes", 60)  # for a deadline that is far off
+    world = World(3, Faults(), kill_at=10**9)
+    world.platforms, world.shards, world.cap = ["P3"], 1, 100
+    assert len(world.play().cloud.machines) == 1
 
 
 def test_a_kill_at_every_step():
