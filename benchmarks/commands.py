@@ -97,8 +97,11 @@ def _boot(runpod: FakeRunpod, pulling_seconds: float, answered: list[float]) -> 
 def history() -> bool:
     study("run", *DEMO, "--output", "run")
     index = Path(os.environ["XDG_STATE_HOME"], "study", "runs")
-    for number in range(500):
-        (index / str(number)).symlink_to(shutil.copytree("run", Path.cwd() / f"results/{number}"))
+    journal, run_id = Path("run/events.jsonl").read_text(), next(index.iterdir()).name
+    for name in (f"{run_id}{number}" for number in range(500)):
+        copy = shutil.copytree("run", Path.cwd() / "results" / name)
+        (copy / "events.jsonl").write_text(journal.replace(f'"{run_id}"', f'"{name}"'))
+        (index / name).symlink_to(copy)
     for command in (["status"], ["cost-report"], ["cost-report", "--csv"], ["plan", *DEMO]):
         study(*command, label=f"{' '.join(command)}, 500 runs")
     return True

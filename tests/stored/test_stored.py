@@ -1,0 +1,40 @@
+"""What users stored with a release opens whole in every later one.
+
+Each folder here was written by the release with that format version, and is never edited. The pod
+in it ran on the tests' loopback Runpod.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import study
+from orchestrator.config import loading, panel
+from tests.commands.conftest import shell  # noqa: F401
+from tests.commands.shell import deltas
+
+VERSIONS = sorted(Path(__file__).parent.glob("v*"))
+
+
+@pytest.mark.parametrize("stored", VERSIONS, ids=lambda path: path.name)
+def test_a_stored_study_run_and_panel_open_whole(stored, shell, tmp_path):  # noqa: F811
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    receipt = json.loads(Path("run/P5/fast/receipt.json").read_text())
+
+    rows = shell("status", "run", "--json").json
+    assert [(row["state"], row["scored"]) for row in rows] == [("complete", 12)] * 2
+    cost = shell("cost-report", "run", "--json").json["platforms"][0]
+    assert {key: cost[key] for key in receipt["cost"]} == receipt["cost"]
+    assert study.scores("run", "P5")["delta"].to_list() == deltas("run/P5/fast/scores.tsv")
+    assert "phase: scoring" in shell("logs", "run").out
+    shell("compare", "run", "--check")
+    shell("report", "run")
+    assert "The machines agree" in Path("run/report.html").read_text()
+
+    for config in ("study.json", "run/study.json"):
+        settings = loading.load(config)
+        assert (settings.window, settings.platform("P5").locations) == (64, ["EU-NL-1"])
+    panel.unpack(Path("panel.json"), settings, tmp_path)
+    assert len(panel.expected(tmp_path).deltas) == 3
