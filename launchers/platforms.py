@@ -2,7 +2,8 @@
 
 import re
 from datetime import date
-from typing import Annotated, Literal, Self
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
@@ -32,6 +33,12 @@ class ListPrice(Settings):
 
 
 class BasePlatform(Settings):
+    # Facts about the provider, which no config sets.
+    deadline_kept: ClassVar[str]  # by whom, as a plan says it
+    boot_seconds: ClassVar[float] = 0  # from create to ready, with a 3.6 GB image
+    ends_after_hold: ClassVar[bool] = True  # else a finished machine stays until its deadline
+    has_billing_api: ClassVar[bool] = False  # which says what one machine was charged
+
     gpu: str | None = None
     """The GPU product, as `nvidia-smi` names it."""
     gpu_memory_gib: float | None = Field(default=None, gt=0)
@@ -50,12 +57,33 @@ class BasePlatform(Settings):
         """The user's own limit on a job's running time."""
         return None
 
+    @property
+    def gpu_name(self) -> str | None:
+        """The best name for the GPU that the settings give."""
+        return self.gpu
+
+    @property
+    def container_image(self) -> str | None:
+        return None
+
+    @property
+    def python_environment(self) -> Path | None:
+        """One that the user named, in place of an image."""
+        return None
+
     def with_image(self, image: str) -> Self:
         """With the study's image, if it needs one and has none."""
         return self
 
+    @classmethod
+    def spend_warning(cls, usd_per_hour: float) -> str | None:
+        """What to know before renting this much from the provider at once."""
+        return None
+
 
 class LocalPlatform(BasePlatform):
+    deadline_kept = "enforced on this machine"
+
     provider: Literal["local"]
 
     @property
@@ -76,3 +104,7 @@ class CloudPlatform(BasePlatform):
     """A machine that is not ready by then is deleted."""
     list_price: ListPrice | None = None
     """Used where the provider's price API cannot be read."""
+
+    @property
+    def container_image(self) -> str:
+        return self.image

@@ -9,7 +9,7 @@ from pydantic import Field
 from launchers.aws.platform import AwsPlatform
 from launchers.contract import Launcher
 from launchers.gcp.platform import GcpPlatform
-from launchers.platforms import LocalPlatform
+from launchers.platforms import BasePlatform, CloudPlatform, LocalPlatform
 from launchers.runpod.platform import RunpodPlatform
 from launchers.slurm.platform import SlurmPlatform
 
@@ -17,6 +17,14 @@ Platform = Annotated[
     AwsPlatform | GcpPlatform | LocalPlatform | RunpodPlatform | SlurmPlatform,
     Field(discriminator="provider"),
 ]
+
+PLATFORM_TYPES: dict[str, type[BasePlatform]] = {
+    "aws": AwsPlatform,
+    "gcp": GcpPlatform,
+    "local": LocalPlatform,
+    "runpod": RunpodPlatform,
+    "slurm": SlurmPlatform,
+}
 
 _MODULES = {  # each has `open_launcher(state)`
     "aws": "launchers.aws.provider",
@@ -26,7 +34,8 @@ _MODULES = {  # each has `open_launcher(state)`
     "slurm": "launchers.slurm.launcher",
 }
 
-PROVIDERS = tuple(_MODULES)
+PROVIDERS = tuple(PLATFORM_TYPES)
+CLOUDS = tuple(name for name, kind in PLATFORM_TYPES.items() if issubclass(kind, CloudPlatform))
 
 
 def open_launcher(provider: str, state: Path) -> Launcher[Any]:

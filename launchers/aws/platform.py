@@ -10,6 +10,9 @@ Region = Annotated[str, Field(pattern=r"^[a-z]+(-[a-z]+)+-\d+$")]
 
 
 class AwsPlatform(VmPlatform):
+    deadline_kept = "best effort: a timer in the machine"
+    boot_seconds = 300
+
     provider: Literal["aws"]
     locations: list[Region] = Field(min_length=1)
     """The only regions allowed, such as `us-east-1`, in order of preference."""

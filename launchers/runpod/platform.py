@@ -4,6 +4,21 @@ from typing import Literal
 
 from launchers.platforms import CloudPlatform
 
+SPEND_CAP_USD_PER_HOUR = 80
+
 
 class RunpodPlatform(CloudPlatform):
+    deadline_kept = "best effort: a watchdog in the pod"
+    boot_seconds = 180
+    has_billing_api = True
+
     provider: Literal["runpod"]
+
+    @classmethod
+    def spend_warning(cls, usd_per_hour: float) -> str | None:
+        if usd_per_hour <= SPEND_CAP_USD_PER_HOUR:
+            return None
+        return (
+            f"These pods cost ${usd_per_hour:.0f} an hour, and Runpod's default spend cap is "
+            f"${SPEND_CAP_USD_PER_HOUR}. Ask Runpod to raise yours, or use fewer --machines."
+        )

@@ -44,6 +44,8 @@ Time = Annotated[str, Field(coerce_numbers_to_str=True), AfterValidator(_limited
 
 
 class SlurmPlatform(BasePlatform):
+    deadline_kept = "enforced by Slurm"
+
     provider: Literal["slurm"]
     folder: Annotated[AbsolutePath, AfterValidator(_plain)]
     """A folder that the login node and the compute nodes both see."""
@@ -81,6 +83,18 @@ class SlurmPlatform(BasePlatform):
     @property
     def longest_seconds(self) -> float | None:
         return 60 * minutes_of(self.time) if self.time else None
+
+    @property
+    def gpu_name(self) -> str | None:
+        return self.gpu or self.gpu_type
+
+    @property
+    def container_image(self) -> str | None:
+        return self.image
+
+    @property
+    def python_environment(self) -> Path | None:
+        return self.python
 
     def with_image(self, image: str) -> Self:
         return self if self.python or self.image else self.model_copy(update={"image": image})

@@ -57,6 +57,10 @@ class Model(Settings):
     mean_loss_tolerance: float = Field(default=1e-3, gt=0)
     float32_losses: list[float] | None = None
 
+    @property
+    def random_weights(self) -> bool:
+        return isinstance(self.weights, Seeded)
+
     @field_validator("architecture", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod
     def _readable(cls, architecture: Any, info: ValidationInfo) -> Any:

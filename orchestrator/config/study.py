@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, TypeAdapter, field_validator, model_validator
 
 from launchers.platforms import Identifier, Image, Settings
-from launchers.registry import Platform
+from launchers.registry import CLOUDS, Platform
 from orchestrator.config import shipped
 from orchestrator.config.models import NamedModel, Weights
 from orchestrator.config.sources import LocalPath, Source
@@ -160,7 +160,7 @@ def _completed(name: str, fields: dict[str, Any], study: dict[str, Any]) -> dict
     if any(fields[key] != usual.get(key) for key in PRICED_KEYS & set(fields)):
         usual.pop("list_price", None)  # it is another machine's
     fields = usual | fields
-    if fields.get("provider") in ("local", "slurm"):
+    if fields.get("provider") not in CLOUDS:
         return fields
     shared = {key: study.get(key, Study.model_fields[key].default) for key in ("image", "min_cuda")}
     return shared | fields

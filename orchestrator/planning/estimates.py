@@ -18,8 +18,6 @@ from workloads.evo2 import footprint
 from workloads.evo2.architecture import Architecture
 from workloads.job import Precision, Workload, runs_arcs_code
 
-# From create to ready, with a 3.6 GB image. Google's machines must install Docker first.
-BOOT_SECONDS = {"runpod": 180, "aws": 300, "gcp": 720}
 DOWNLOAD_BYTES_PER_SECOND = 100e6
 UPLOAD_BYTES_PER_SECOND = 5e6
 LOAD_SECONDS = 45  # for each process: imports, hashing, loading and compiling
@@ -65,7 +63,7 @@ class Estimator:
 
     def setup_seconds(self, platform: Platform) -> float:
         """From create to the first token computed, and the reloads between workloads."""
-        seconds: float = BOOT_SECONDS.get(platform.provider, 0)
+        seconds = platform.boot_seconds
         size = 2 * self.architecture.parameters
         checkpoints = weights_needed(self.study, self.study.workloads)[:2]
         for weights in dict.fromkeys(checkpoints):
@@ -83,7 +81,7 @@ class Estimator:
         least = queue + 1.2 * (setup + work_seconds) + 60
         wanted = least + 0.8 * (setup + work_seconds) + 60 * self.study.hold_minutes
         if isinstance(platform, CloudPlatform):
-            wanted += max(0, 60 * platform.startup_minutes - 2 * BOOT_SECONDS[platform.provider])
+            wanted += max(0, 60 * platform.startup_minutes - 2 * platform.boot_seconds)
         if isinstance(platform, LocalPlatform):
             wanted = 10 * wanted + UNPAID_SECONDS  # a slow laptop costs nothing to wait for
         if platform.metered:

@@ -36,8 +36,7 @@ class Hardware:
 def of(platform: Platform) -> Hardware:
     if isinstance(platform, LocalPlatform) and not platform.gpu:
         return _this_machine()
-    named = platform.gpu or getattr(platform, "gpu_type", None)
-    return Hardware(named, platform.gpu_memory_gib, cpu_only=not platform.gpus)
+    return Hardware(platform.gpu_name, platform.gpu_memory_gib, cpu_only=not platform.gpus)
 
 
 def main_memory_gib() -> float:

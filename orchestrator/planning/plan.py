@@ -1,12 +1,13 @@
 """What a study would take on each platform, worked out before anything is created."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from launchers.contract import Price
 from launchers.platforms import CloudPlatform
-from launchers.registry import Platform
+from launchers.registry import CLOUDS, PLATFORM_TYPES, Platform
 from orchestrator.accounts import Accounts, at_once
 from orchestrator.config.study import Study
 from orchestrator.errors import InputError
@@ -19,15 +20,7 @@ from orchestrator.runs.history import TEARDOWN_SECONDS
 from orchestrator.variants.prepared import Prepared
 from workloads.job import Precision
 
-RUNPOD_HOURLY_CAP = 80
 TIGHT = 0.25  # of the room that deadlines usually have
-DEADLINE_KEEPER = {
-    "gcp": "enforced by Google",
-    "aws": "best effort: a timer in the machine",
-    "runpod": "best effort: a watchdog in the pod",
-    "slurm": "enforced by Slurm",
-    "local": "enforced on this machine",
-}
 
 
 @dataclass(frozen=True)
@@ -62,7 +55,7 @@ class Plan:
 
     @property
     def paid(self) -> bool:
-        return any(quote.provider not in ("local", "slurm") for quote in self.quotes)
+        return any(quote.provider in CLOUDS for quote in self.quotes)
 
     def refuse_if_hopeless(self) -> None:
         if obstacles := [f"{q.platform}: {q.obstacle}" for q in self.quotes if q.obstacle]:
@@ -113,7 +106,7 @@ def make_plan(
         )
     quotes.sort(key=lambda q: (bool(q.obstacle), q.expected_usd is None, q.expected_usd))
     needed = sum(request.cost(request.least) for request in everyone) if together else 0
-    warnings = [*_over_spend_cap(quotes), *_short_of_time(study, quotes), *_tight(study, everyone)]
+    warnings = [*_spend_warnings(quotes), *_short_of_time(study, quotes), *_tight(study, everyone)]
     return Plan(study, prepared, quotes, needed, warnings if together else [])
 
 
@@ -132,7 +125,7 @@ def _quote(
     study, platform = estimator.study, estimator.study.platform(name)
     expected = [estimator.setup_seconds(platform) + seconds for seconds in work]
     waits = [max(0, end - done) for end, done in zip(deadlines, expected, strict=True)]
-    if platform.provider != "gcp":  # whose machines cannot delete themselves
+    if platform.ends_after_hold:
         waits = [min(wait, 60 * study.hold_minutes) for wait in waits]
     obstacle = obstacle_to(estimator, name, precision)
     if price is None and isinstance(platform, CloudPlatform):
@@ -157,7 +150,7 @@ def _quote(
         hold_usd=usd(sum(waits)) if isinstance(platform, CloudPlatform) else None,
         deadline_seconds=max(deadlines),
         most_usd=usd(sum(deadlines) + TEARDOWN_SECONDS * len(work)),
-        deadline_kept=DEADLINE_KEEPER[platform.provider],
+        deadline_kept=platform.deadline_kept,
     )
 
 
@@ -182,12 +175,10 @@ def _tight(study: Study, requests: list[budget.Request]) -> list[str]:
     ]
 
 
-def _over_spend_cap(quotes: list[Quote]) -> list[str]:
-    runpod = [quote for quote in quotes if quote.provider == "runpod" and quote.price]
-    hourly = sum(quote.machines * quote.price.usd_per_hour for quote in runpod if quote.price)
-    if hourly <= RUNPOD_HOURLY_CAP:
-        return []
-    return [
-        f"These pods cost ${hourly:.0f} an hour, and Runpod's default spend cap is "
-        f"${RUNPOD_HOURLY_CAP}. Ask Runpod to raise yours, or use fewer --machines."
-    ]
+def _spend_warnings(quotes: list[Quote]) -> list[str]:
+    hourly: dict[str, float] = defaultdict(float)
+    for quote in quotes:
+        if quote.price:
+            hourly[quote.provider] += quote.machines * quote.price.usd_per_hour
+    warnings = (PLATFORM_TYPES[provider].spend_warning(usd) for provider, usd in hourly.items())
+    return list(filter(None, warnings))

@@ -48,7 +48,7 @@ class Findings:
 
     @property
     def random_weights(self) -> bool:
-        return hasattr(self.study.model.weights, "seed")
+        return self.study.model.random_weights
 
 
 def gather(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from launchers.errors import LaunchError
+from launchers.registry import PLATFORM_TYPES
 from orchestrator.accounts import Accounts
 from orchestrator.runs.history import Attempt, History
 
@@ -23,14 +24,18 @@ def charges_of(histories: Sequence[History], now: float) -> list[Charge]:
 
 
 def _charge(attempt: Attempt, accounts: Accounts, now: float) -> Charge:
-    billed, note = None, "only Runpod has a billing API for one machine"
-    if attempt.provider == "runpod":
-        try:
-            launcher = accounts.launcher(attempt.provider)
-            billed = launcher.billed(str(attempt.machine), attempt.requested, attempt.gone or now)
-            note = (
-                "no records yet, or another account's; that is not free" if billed is None else ""
-            )
-        except LaunchError as error:
-            note = str(error)
-    return Charge(attempt.job, attempt.cost(now), billed, note)
+    return Charge(attempt.job, attempt.cost(now), *_billed(attempt, accounts, now))
+
+
+def _billed(attempt: Attempt, accounts: Accounts, now: float) -> tuple[float | None, str]:
+    """USD, or else why that is not known."""
+    if not PLATFORM_TYPES[attempt.provider].has_billing_api:
+        return None, "only Runpod has a billing API for one machine"
+    try:
+        launcher = accounts.launcher(attempt.provider)
+        usd = launcher.billed(str(attempt.machine), attempt.requested, attempt.gone or now)
+    except LaunchError as error:
+        return None, str(error)
+    if usd is None:
+        return None, "no records yet, or another account's; that is not free"
+    return usd, ""

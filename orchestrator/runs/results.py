@@ -108,17 +108,17 @@ def _write_exons(exons: list[Record], inputs: Path, folder: Path) -> Receipt:
 
 def _provenance(study: Study, history: History, name: str, pulled: Pulled) -> Receipt:
     platform, usage = study.platform(name).with_image(study.image), pulled.kinds["usage"]
-    environment = getattr(platform, "python", None)
+    environment = platform.python_environment
     seen = [attempt for attempt in pulled.attempts if attempt.seen]
     return {
         "run": history.run_id,
         "provider": platform.provider,
         "locations": sorted({attempt.location for attempt in seen}),
-        "image": getattr(platform, "image", None),
+        "image": platform.container_image,
         "python_environment": environment and str(environment),
         "host": _fields(pulled.kinds["host"][-1]) if pulled.kinds["host"] else None,
         "model": study.model.name,
-        "random_weights": hasattr(study.model.weights, "seed"),
+        "random_weights": study.model.random_weights,
         "weights": {record["name"]: record["sha256"] for record in pulled.kinds["weights"]},
         "window": study.window,
         "strand": study.strand,
