@@ -20,7 +20,7 @@ from orchestrator.lifecycle.awake import awake
 from orchestrator.lifecycle.worker import Crew
 from orchestrator.report.page import write_report
 from orchestrator.runs.folder import Run
-from orchestrator.runs.history import Attempt, History
+from orchestrator.runs.history import STOPPED_BY_USER, Attempt, History
 from orchestrator.runs.journal import Journal, writing
 from orchestrator.runs.merge import Pulled
 from orchestrator.runs.results import Receipt, write_results
@@ -114,7 +114,7 @@ def finish(run: Run, study: Study, journal: Journal, asked: Sequence[str] = ()) 
     history = journal.history
     for unit, past in history.units.items():
         if not past.closed and all(attempt.gone for attempt in past.attempts):
-            journal.record("closed", unit=unit, problem="stopped")
+            journal.record("closed", unit=unit, problem=STOPPED_BY_USER)
     finished = Finished(run, history.live, asked)
     if not journal.flush():
         finished.problem = f"The journal in {run.folder} could not be written to its end."

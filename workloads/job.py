@@ -26,6 +26,17 @@ def runs_arcs_code(precision: str) -> bool:
     return precision.startswith("arc-")
 
 
+def is_float32(precision: str) -> bool:
+    return precision in ("precise", "arc-fp32")
+
+
+def tokens_to_score(sites: int, variants: int, window: int, strand: str, precision: str) -> float:
+    """Our engine computes the half that a site's windows share only once."""
+    strands = 2 if strand == "both" else 1
+    alternate = window if runs_arcs_code(precision) else window / 2
+    return strands * (sites * window + variants * alternate)
+
+
 @dataclass(frozen=True)
 class Weights:
     """Generated from `seed`, or the file with this `sha256`: an asset, else from the hub."""

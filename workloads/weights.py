@@ -13,7 +13,10 @@ _REFUSED = (401, 403, 404)
 
 
 def url(weights: Weights) -> str:
-    repo, revision, file = _address(weights)
+    return hub_url(*_address(weights))
+
+
+def hub_url(repo: str, revision: str, file: str) -> str:
     hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
     return f"{hub}/{quote(repo)}/resolve/{quote(revision, safe='')}/{quote(file)}"
 

@@ -21,10 +21,9 @@ from orchestrator.config import loading
 from orchestrator.config.study import Study
 from orchestrator.runs.folder import Run
 from orchestrator.runs.results import Receipt
+from workloads.job import is_float32
 
 Across = Literal["platforms", "precisions"]
-
-_FLOAT32 = ("precise", "arc-fp32")
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def _pairs(study: Study, receipts: list[Receipt]) -> list[tuple[Across, Receipt,
         if reference := reference_receipt(study, same):
             pairs += [("platforms", reference, each) for each in same if each is not reference]
     for same in _grouped(receipts, "platform"):
-        exact_first = sorted(same, key=lambda each: each["precision"] not in _FLOAT32)
+        exact_first = sorted(same, key=lambda each: not is_float32(each["precision"]))
         pairs += [("precisions", one, other) for one, other in combinations(exact_first, 2)]
     return pairs
 

@@ -33,7 +33,7 @@ def method(study: Study, precision: str) -> dict[str, Any]:
 
 def default_tolerance(precision: str, window: int) -> float:
     """Rounding errors average out over a window, so a shorter one shows more of them."""
-    return (5e-6 if precision in ("precise", "arc-fp32") else 2e-5) * math.sqrt(8192 / window)
+    return (5e-6 if job.is_float32(precision) else 2e-5) * math.sqrt(8192 / window)
 
 
 def unpack(path: Path, study: Study, inputs: Path) -> None:

@@ -1,17 +1,16 @@
 """Resolving names that can move, such as image tags and branches, to digests and hashes."""
 
 import hashlib
-import os
 import re
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import httpx
 
 from orchestrator.config import loading, shipped
 from orchestrator.errors import InputError, StudyError
 from orchestrator.files import sha256, write_json
+from workloads.weights import hub_url
 
 MANIFESTS = (
     "application/vnd.oci.image.index.v1+json",
@@ -63,9 +62,7 @@ def pin_image(image: str) -> str:
 
 
 def pin_hub_file(repo: str, file: str, revision: str = "main") -> dict[str, str]:
-    hub = os.environ.get("HF_ENDPOINT", "https://huggingface.co").rstrip("/")
-    url = f"{hub}/{quote(repo)}/resolve/{quote(revision, safe='')}/{quote(file)}"
-    headers = _checked(_ask("HEAD", url), f"{repo}/{file}").headers
+    headers = _checked(_ask("HEAD", hub_url(repo, revision, file)), f"{repo}/{file}").headers
     commit, hashed = headers.get("X-Repo-Commit"), headers.get("X-Linked-Etag", "").strip('"')
     if not commit or len(hashed) != 64:
         raise InputError(f"The hub states no SHA-256 for {repo}/{file}. Is it a checkpoint?")

@@ -7,7 +7,7 @@ from launchers.contract import Price
 from launchers.errors import NoCapacity, Refused, Unreachable
 from orchestrator.lifecycle import budget
 from orchestrator.lifecycle.worker import POLL_SECONDS, Worker
-from orchestrator.runs.history import Attempt, Outcome
+from orchestrator.runs.history import STOPPED_BY_USER, Attempt, Outcome
 
 
 def launch_or_close(worker: Worker) -> float | None:
@@ -36,7 +36,7 @@ def _reason_to_give_up(worker: Worker) -> str | None:
     if recent and recent[-1].outcome in (Outcome.REFUSED, Outcome.FAILED):
         return recent[-1].reason
     if worker.crew.stop.is_set():
-        return "stopped"
+        return STOPPED_BY_USER
     if (machines := sum(not each.rejected for each in recent)) >= worker.task.study.max_attempts:
         return f"gave up after attempt {machines}: {recent[-1].reason}"
     last_round = [each.outcome for each in recent[-len(locations) :]]

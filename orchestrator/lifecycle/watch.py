@@ -11,7 +11,7 @@ from launchers.errors import BadMachine, LaunchError, Refused
 from launchers.platforms import CloudPlatform
 from orchestrator.lifecycle import budget
 from orchestrator.lifecycle.worker import POLL_SECONDS, Worker
-from orchestrator.runs.history import Attempt, Outcome
+from orchestrator.runs.history import STOPPED_BY_USER, Attempt, Outcome
 
 LAST_PULL_SECONDS = 30  # results are pulled this long before a deadline strikes
 
@@ -56,7 +56,7 @@ def late_arrival(worker: Worker) -> bool:
 
 def _reason_to_end(worker: Worker, attempt: Attempt) -> Ending | None:
     if worker.crew.stop.is_set():
-        return Outcome.STOPPED, "stopped"
+        return Outcome.STOPPED, STOPPED_BY_USER
     if time.time() >= attempt.deadline - LAST_PULL_SECONDS:
         return Outcome.LOST, "it reached its deadline"
     return None

@@ -16,7 +16,7 @@ from orchestrator.runs.history import History, Work
 from orchestrator.variants.prepared import Shard
 from workloads.evo2 import footprint
 from workloads.evo2.architecture import Architecture
-from workloads.job import Precision, Workload, runs_arcs_code
+from workloads.job import Precision, Workload, tokens_to_score
 
 DOWNLOAD_BYTES_PER_SECOND = 100e6
 UPLOAD_BYTES_PER_SECOND = 5e6
@@ -90,9 +90,8 @@ class Estimator:
         return Request(price.usd_per_hour if price else 0, least, wanted)
 
     def scoring_tokens(self, shard: Shard, precision: Precision) -> float:
-        window, strands = self.study.window, 2 if self.study.strand == "both" else 1
-        alternate = window if runs_arcs_code(precision) else window / 2
-        return strands * (shard.sites * window + shard.variants * alternate)
+        study = self.study
+        return tokens_to_score(shard.sites, shard.variants, study.window, study.strand, precision)
 
     def speed(self, platform: Platform, precision: Precision) -> tuple[float, str]:
         """Tokens a second on one GPU, and where the figure comes from."""

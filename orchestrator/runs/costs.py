@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from orchestrator.runs.history import Attempt, History
-from workloads.job import runs_arcs_code
+from orchestrator.runs.history import Attempt, History, Outcome
+from workloads.job import tokens_to_score
 
 BILLED_PARTS = ("boot", "weights", "scoring", "other", "teardown")
 
@@ -71,9 +71,10 @@ def billed_parts(attempt: Attempt, now: float) -> dict[str, float]:
     return parts | {"teardown": left}
 
 
-def lone_variant_tokens(window: int, strand: str, precision: str) -> float:
-    """Our engine computes the half that a variant's two windows share only once."""
-    return window * (2 if runs_arcs_code(precision) else 1.5) * (2 if strand == "both" else 1)
+def _lone_variants(history: History, attempt: Attempt) -> float:
+    """How many variants its work would have scored, had none shared a site."""
+    window, strand = history.header["window"], history.header["strand"]
+    return attempt.work.tokens / tokens_to_score(1, 1, window, strand, attempt.unit.precision)
 
 
 def _cost(names: tuple[str, ...], billed: list[Billed], now: float) -> Cost:
@@ -86,11 +87,7 @@ def _cost(names: tuple[str, ...], billed: list[Billed], now: float) -> Cost:
     scoring = _sum(
         attempt.usd(each["scoring"]) for attempt, each in zip(attempts, parts, strict=True)
     )
-    lone_variants = sum(
-        attempt.work.tokens
-        / lone_variant_tokens(run.header["window"], run.header["strand"], attempt.unit.precision)
-        for run, attempt in billed
-    )
+    lone_variants = sum(_lone_variants(history, attempt) for history, attempt in billed)
     prices = [attempt.price for attempt in attempts if attempt.price]
     run, platform, precision = names
     return Cost(
@@ -98,7 +95,7 @@ def _cost(names: tuple[str, ...], billed: list[Billed], now: float) -> Cost:
         platform=platform,
         precision=precision,
         attempts=len(attempts),
-        failed_attempts=sum(attempt.outcome not in (None, "done") for attempt in attempts),
+        failed_attempts=sum(attempt.outcome not in (None, Outcome.DONE) for attempt in attempts),
         still_billing=any(attempt.gone is None for attempt in attempts),
         variants=variants,
         all_in_usd=all_in,

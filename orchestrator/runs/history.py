@@ -10,6 +10,7 @@ Event = dict[str, Any]
 
 # Billed past the deadline: providers act on it late, and deletion takes time.
 TEARDOWN_SECONDS = 180
+STOPPED_BY_USER = "stopped"  # as a reason or a problem, which is then no failure
 
 
 class Unit(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from orchestrator.analysis.metrics import auroc
+from orchestrator.analysis.metrics import auroc, has_both_classes
 from orchestrator.config.study import Study
 from orchestrator.errors import StudyError
 from orchestrator.files import make_inside, replacing, write_json, write_whole
@@ -101,7 +101,7 @@ def _write_exons(exons: list[Record], inputs: Path, folder: Path) -> Receipt:
         np.save(scratch, np.stack(embeddings))
     return {
         "positions": len(exons),
-        "auroc": auroc(probabilities, labels) if 0 < labels.sum() < len(labels) else None,
+        "auroc": auroc(probabilities, labels) if has_both_classes(labels) else None,
         "accuracy": float(np.mean((probabilities >= 0.5) == labels)),
     }
 

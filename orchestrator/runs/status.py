@@ -7,7 +7,7 @@ from pathlib import Path
 
 from orchestrator.runs import costs
 from orchestrator.runs.folder import Run
-from orchestrator.runs.history import Attempt, UnitHistory
+from orchestrator.runs.history import STOPPED_BY_USER, Attempt, UnitHistory
 
 UNWRITTEN = "its result files are not written yet; `study resume` does that"
 
@@ -58,7 +58,7 @@ def _state(units: list[UnitHistory], problems: list[str], alive: bool, has_machi
         return "running"
     if has_machines:
         return "unattended"
-    if set(problems) - {"stopped", UNWRITTEN}:
+    if set(problems) - {STOPPED_BY_USER, UNWRITTEN}:
         return "failed"
     return "unfinished" if problems or not all(unit.closed for unit in units) else "complete"
 
