@@ -1,6 +1,5 @@
 """The two key pairs that are made for one machine, and destroyed with it."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,6 +11,8 @@ from cryptography.hazmat.primitives.serialization import (
     PublicFormat,
     load_ssh_private_key,
 )
+
+from launchers.files import write_private
 
 KEY_FILES = ("client-key", "host-key")
 
@@ -42,14 +43,6 @@ class Keys:
     @property
     def host_public(self) -> str:
         return _public(self.host_private)
-
-
-def write_private(path: Path, content: bytes) -> None:
-    """Write a file that appears whole, and that only its owner can ever read."""
-    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    draft.touch(mode=0o600)
-    draft.write_bytes(content)
-    draft.replace(path)
 
 
 def _generate() -> bytes:

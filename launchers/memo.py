@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from launchers.errors import LaunchError
-from launchers.keys import write_private
+from launchers.files import write_private
 
 T = TypeVar("T")
 

@@ -13,7 +13,8 @@ from pydantic import BaseModel, ValidationError
 from launchers.boot.runner import BUNDLE_FILE
 from launchers.contract import ASSETS_FOLDER, Job, Phase, Resource, Status
 from launchers.errors import BadMachine, Refused, Unreachable
-from launchers.keys import Keys, write_private
+from launchers.files import write_private
+from launchers.keys import Keys
 from launchers.machine import Address
 from launchers.ssh import Connection, RemoteRunner, printable
 from launchers.upload import upload

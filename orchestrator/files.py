@@ -1,4 +1,4 @@
-"""Writing files so that a crash or a full disk leaves nothing half-written."""
+"""Hashing files, and writing them so that a crash or a full disk leaves nothing half-written."""
 
 import hashlib
 import json
@@ -14,6 +14,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def sha256_by_name(folder: Path) -> dict[str, str]:
+    """Of a folder's files, less hidden ones, which file managers leave behind."""
+    return {path.name: sha256(path) for path in sorted(folder.glob("[!.]*")) if path.is_file()}
+
+
 def checkpoint_sha256(path: Path) -> str:
     """Such a file is many gigabytes, so one command reads it once."""
     facts = path.stat()
@@ -22,6 +27,7 @@ def checkpoint_sha256(path: Path) -> str:
 
 @cache
 def _remembered_sha256(path: Path, size: int, changed: int) -> str:
+    """`size` and `changed` only tell the cache that the file is another one now."""
     return sha256(path)
 
 
@@ -50,8 +56,10 @@ def write_json(path: Path, value: object) -> None:
 
 def make_inside(home: Path, folder: Path) -> None:
     """Never makes `home` itself again, which would split a moved run between two places."""
+    inner = home
     for part in folder.relative_to(home).parts:
-        (home := home / part).mkdir(exist_ok=True)
+        inner /= part
+        inner.mkdir(exist_ok=True)
 
 
 def whole_lines(data: bytes) -> bytes:

@@ -16,7 +16,7 @@ from orchestrator.accounts import Accounts
 from orchestrator.config import shipped
 from orchestrator.config.study import Study
 from orchestrator.errors import InputError
-from orchestrator.files import sha256, write_whole
+from orchestrator.files import sha256, sha256_by_name, write_whole
 from orchestrator.jobs import bundle, job_inputs
 from orchestrator.planning.estimates import Estimator
 from orchestrator.planning.obstacles import check_choice, check_machines, check_own_files
@@ -117,7 +117,7 @@ def fingerprints(run: Run, study: Study) -> dict[str, object]:
     return {
         "code_sha256": bundle.code_sha256(),
         "config_sha256": hashlib.sha256(method).hexdigest(),
-        "inputs": job_inputs.hashes(run.inputs),
+        "inputs": sha256_by_name(run.inputs),
         "variant_files": variant_file_hashes(study),
     }
 

@@ -8,7 +8,7 @@ from orchestrator.config import demo, panel
 from orchestrator.config.sources import Source, locate
 from orchestrator.config.study import Study
 from orchestrator.errors import InputError
-from orchestrator.files import sha256, write_json, write_whole
+from orchestrator.files import write_json, write_whole
 from orchestrator.variants.prepared import Prepared
 from workloads.job import EXONS_FILE, PROMPTS_FILE
 
@@ -53,11 +53,6 @@ def exon_bases(folder: Path) -> int:
     exons = folder / EXONS_FILE
     pairs = json.loads(exons.read_text()) if exons.exists() else []
     return sum(len(sequence) for pair in pairs for sequence in pair)
-
-
-def hashes(folder: Path) -> dict[str, str]:
-    """Less hidden files, which file managers leave behind."""
-    return {path.name: sha256(path) for path in sorted(folder.glob("[!.]*")) if path.is_file()}
 
 
 def _prompts(study: Study) -> list[str]:

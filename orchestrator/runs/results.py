@@ -12,7 +12,7 @@ import polars as pl
 from orchestrator.analysis.metrics import auroc, has_both_classes
 from orchestrator.config.study import Study
 from orchestrator.errors import StudyError
-from orchestrator.files import make_inside, replacing, write_json, write_whole
+from orchestrator.files import make_inside, replacing, sha256_by_name, write_json, write_whole
 from orchestrator.jobs import job_inputs
 from orchestrator.runs import costs
 from orchestrator.runs.folder import RECEIPT_FILE, Run
@@ -162,4 +162,4 @@ def _write_table(path: Path, rows: list[Record]) -> None:
 
 
 def _hashes(folder: Path) -> dict[str, str]:
-    return {name: each for name, each in job_inputs.hashes(folder).items() if name != RECEIPT_FILE}
+    return {name: each for name, each in sha256_by_name(folder).items() if name != RECEIPT_FILE}
