@@ -24,7 +24,7 @@ Negative = Annotated[str | None, typer.Option(metavar="A,B", help="Labels that m
 
 def compare(
     first: Annotated[Path, typer.Argument(metavar="A", help=_SCORES)],
-    second: Annotated[Path | None, typer.Argument(metavar="[B]", help="Another.")] = None,
+    second: Annotated[Path | None, typer.Argument(metavar="B", help="Another.")] = None,
     labels: LabelTable = None,
     label_column: LabelColumn = None,
     positive: Positive = None,
@@ -93,7 +93,7 @@ def compare(
 
 
 def evaluate(
-    scores: Annotated[Path, typer.Argument(help=_SCORES)],
+    scores: Annotated[Path, typer.Argument(metavar="SCORES", help=_SCORES)],
     labels: LabelTable = None,
     label_column: LabelColumn = None,
     positive: Positive = None,

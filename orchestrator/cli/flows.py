@@ -27,6 +27,8 @@ from orchestrator.views.costs import show_costs
 from orchestrator.views.live import display
 from orchestrator.views.terminal import dollars, err, out, print_json, say, warn
 
+FILE_SUFFIXES = {".bcf", ".csv", ".gz", ".tsv", ".txt", ".vcf", ".xlsx"}
+
 
 def study_from(given: Mapping[str, Any]) -> Study:
     """Options that bear the name of a study's key replace it."""
@@ -61,6 +63,11 @@ def start(
     json: bool,
 ) -> None:
     accounts = Accounts()
+    if folder and folder.suffix.lower() in FILE_SUFFIXES:
+        raise InputError(
+            f"--output names the run's folder, and {folder} looks like a file. "
+            "`study score -o FILE` writes the scores to a file."
+        )
     if scores_to:
         if "scoring" not in study.workloads:
             raise InputError("-o writes scores, so --workloads must include scoring.")

@@ -1,6 +1,7 @@
 """Options and questions that several commands share."""
 
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
@@ -9,18 +10,37 @@ import typer
 from orchestrator.errors import InputError, StudyError
 
 
-def _option(metavar: str, help: str, *names: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(*names, metavar=metavar, help=help)
+def _option(
+    metavar: str, help: str, complete: Callable[[str], list[str]] | None = None
+) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(
+        metavar=metavar, help=help, autocompletion=complete
+    )
     return option
+
+
+def _studies(incomplete: str) -> list[str]:
+    from orchestrator.config import shipped
+
+    return list(shipped.studies())
+
+
+def _platforms(incomplete: str) -> list[str]:
+    from orchestrator.config import shipped
+
+    earlier, comma, _ = incomplete.rpartition(",")
+    return [earlier + comma + name for name in shipped.part("platforms")]
 
 
 Config = Annotated[
     str | None,
     _option(
-        "NAME|FILE", "demo, brca1, precision, article or a file. [default: study.json, else brca1]"
+        "NAME|FILE",
+        "demo, brca1, precision, article or a file. [default: study.json, else brca1]",
+        _studies,
     ),
 ]
-Platforms = Annotated[str | None, _option("A,B", "Such as local, P3 or runpod-h100.")]
+Platforms = Annotated[str | None, _option("A,B", "Such as local, P3 or runpod-h100.", _platforms)]
 Workloads = Annotated[str | None, _option("A,B", "Of forward, scoring, exons, memory, repeat.")]
 Reference = Annotated[Path | None, _option("FASTA", "The genome, or a region of it.")]
 Model = Annotated[str | None, _option("NAME|FILE", "Such as evo2_7b, or a checkpoint.")]
@@ -36,7 +56,7 @@ Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on standard output.")]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")]
 RunFolders = Annotated[
-    list[Path] | None, typer.Argument(metavar="[RUN]...", help="[default: all under results/]")
+    list[Path] | None, typer.Argument(metavar="RUN", help="[default: all under results/]")
 ]
 
 

@@ -34,7 +34,7 @@ def logs(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Until the run ends.")] = False,
     json: options.Json = False,
 ) -> None:
-    """Print what a run's jobs printed, as far as it has been pulled."""
+    """Show the output of a run's jobs, as pulled so far."""
     from orchestrator.runs.folder import Run
     from orchestrator.views.logs import show_logs
 
@@ -78,7 +78,8 @@ def cost_report(
 
 def cleanup(
     names: Annotated[
-        list[str] | None, typer.Argument(help="Delete just these, even if they would be spared.")
+        list[str] | None,
+        typer.Argument(metavar="NAME", help="Delete just these, even if they would be spared."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list.")] = False,
     yes: options.Yes = False,

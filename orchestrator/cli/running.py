@@ -53,6 +53,7 @@ def plan(
     """Show what a run would take, cheapest platform first.
 
     Takes the options of `run` and creates nothing. Without --platforms, it prices all of them.
+    For a file of your own variants, `study score` shows the same plan before it asks.
     """
     given = dict(locals())
     from orchestrator.cli import flows
@@ -61,10 +62,15 @@ def plan(
 
 
 def score(
-    variants: Annotated[list[Path], typer.Argument(help="VCF, BCF, CSV, TSV or Excel files.")],
+    variants: Annotated[
+        list[Path], typer.Argument(metavar="FILE", help="VCF, BCF, CSV, TSV or Excel files.")
+    ],
     reference: Annotated[Path, typer.Option(metavar="FASTA", help="The genome, or a region.")],
     out: Annotated[
-        Path | None, typer.Option("--out", "-o", help="Your rows with scores, as TSV or VCF.")
+        Path | None,
+        typer.Option(
+            "--out", "-o", metavar="FILE|DIR", help="Your rows with scores, as a table or a VCF."
+        ),
     ] = None,
     regions: Annotated[Path | None, typer.Option(metavar="BED", help="Score only here.")] = None,
     where: Annotated[

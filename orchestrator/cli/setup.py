@@ -12,7 +12,9 @@ StudyFile = Annotated[Path, typer.Option(metavar="FILE", help="The study's file.
 
 
 def init(
-    file: Annotated[Path, typer.Argument(help="The file to write.")] = Path("study.json"),
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The file to write.")] = Path(
+        "study.json"
+    ),
     config: Annotated[str, typer.Option(metavar="NAME", help="The study to start from.")] = "brca1",
     platforms: options.Platforms = None,
 ) -> None:
@@ -23,6 +25,8 @@ def init(
     from orchestrator.config import template
     from orchestrator.views.terminal import say
 
+    if not file.parent.is_dir():
+        raise InputError(f"There is no folder {file.parent} to write {file.name} in.")
     schema = template.write(file, config, options.split(platforms))
     say(f"Wrote {file}, and {schema} for your editor. `study plan` prices it.")
     if platforms:
@@ -31,7 +35,8 @@ def init(
 
 def pin(
     names: Annotated[
-        list[str] | None, typer.Argument(help="Image tags, model names or hf:OWNER/REPO/FILE.")
+        list[str] | None,
+        typer.Argument(metavar="NAME", help="Image tags, model names or hf:OWNER/REPO/FILE."),
     ] = None,
     config: StudyFile = Path("study.json"),
     json: options.Json = False,
@@ -74,10 +79,17 @@ def doctor(
 
 def panel(
     folder: options.RunFolder,
-    out: Annotated[Path, typer.Option("--out", "-o", help="The file.")] = Path("panel.json"),
-    size: Annotated[int, typer.Option(min=1, max=1000, help="Variants in the panel.")] = 24,
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The file.")] = Path(
+        "panel.json"
+    ),
+    size: Annotated[
+        int, typer.Option(min=1, max=1000, metavar="N", help="Variants in the panel.")
+    ] = 24,
     tolerance: Annotated[
-        float | None, typer.Option(min=0, max=1, help="Largest difference in delta that passes.")
+        float | None,
+        typer.Option(
+            min=0, max=1, metavar="DELTA", help="Largest difference in delta that passes."
+        ),
     ] = None,
 ) -> None:
     """Store scores that new machines must reproduce.

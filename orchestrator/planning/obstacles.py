@@ -3,7 +3,9 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from importlib.metadata import requires
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 from launchers.platforms import CloudPlatform, LocalPlatform
@@ -19,6 +21,7 @@ from orchestrator.planning.estimates import Estimator
 from workloads.job import Precision
 
 MOST_MACHINES = 200
+SUGGESTED_PLATFORM = "runpod-h100"
 
 
 def check_machines(machines: int) -> None:
@@ -57,21 +60,25 @@ def obstacle_to(estimator: Estimator, name: str, precision: Precision) -> str | 
     if isinstance(platform, CloudPlatform) and study.private and known not in study.platforms:
         return (
             "variants can identify a person, so they go only where your own study.json says. Add: "
-            f'"platforms": {{"{known}": {{"locations": ["{platform.locations[0]}"]}}}}'
+            f'"platforms": {{"{known}": {{"locations": ["{platform.locations[0]}"]}}}}\n'
+            f"If you have no study.json yet, `study init --platforms {known}` writes one."
         )
     advice = "Choose a larger GPU or a shorter window."
     if isinstance(platform, LocalPlatform):
-        advice = f"To rent a GPU instead:\n  {_cloud_command()}"
+        advice = "\n  ".join(["To rent a GPU instead:", *_cloud_commands(study)])
     if machine.cpu_only:
         # The checkpoint is mapped in bf16 and computed with in float32.
         needed = 5 * estimator.architecture.parameters / 2**30
         if needed > (available := hardware.main_memory_gib()):
-            return f"{job} needs {needed:.0f} GiB; here is no GPU and {available:.0f} GiB. {advice}"
+            has = f"this computer has {available:.0f} and no GPU"
+            return f"{job} needs {needed:.0f} GiB of memory, and {has}. {advice}"
     elif machine.gpu_memory_gib and needed > machine.gpu_memory_gib:
         has = f"{machine.gpu} has {machine.gpu_memory_gib:.0f}"
         return f"{job} needs {needed:.0f} GiB of GPU memory, and the {has}. {advice}"
     if isinstance(platform, LocalPlatform) and not find_spec("torch"):
-        return 'running here needs PyTorch. In the checkout: pip install ".[local]"'
+        return (
+            f"running here needs PyTorch, from the [local] extra. Add it with:\n  {_pip_command()}"
+        )
     if precision == "arc-fp8" and (
         machine.cpu_only or getattr(platform, "image", None) == STOCK_IMAGE
     ):
@@ -79,6 +86,23 @@ def obstacle_to(estimator: Estimator, name: str, precision: Precision) -> str | 
     return None
 
 
-def _cloud_command() -> str:
+def _cloud_commands(study: Study) -> list[str]:
+    """What was typed, on a cloud platform."""
     words = sys.argv[1:] if sys.argv[1:2] in (["run"], ["score"], ["plan"]) else ["run"]
-    return shlex.join(["study", *words, "--platforms", "runpod-h100"])
+    kept = [
+        word
+        for before, word in pairwise(["", *words])
+        if "--platforms" not in (before, word.partition("=")[0])
+    ]
+    option = ["--platforms", SUGGESTED_PLATFORM]
+    commands = [["study", *kept, *option]]
+    if study.private and not Path("study.json").exists() and not study.platforms:
+        commands.insert(0, ["study", "init", *option])
+    return [shlex.join(command) for command in commands]
+
+
+def _pip_command() -> str:
+    """Names the packages, as there may be no checkout and this one is on no index."""
+    lines = (line.partition(";") for line in requires("evo2-study") or [])
+    packages = [package.strip() for package, _, marker in lines if "local" in marker]
+    return shlex.join([sys.executable, "-m", "pip", "install", *packages])

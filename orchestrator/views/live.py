@@ -6,14 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from rich.console import Group
 from rich.live import Live
 
 from orchestrator.lifecycle.conductor import Watcher
 from orchestrator.lifecycle.worker import Worker
 from orchestrator.planning.estimates import MEASURED_AFTER_SECONDS
-from orchestrator.views.terminal import dollars, duration, err, moment, table, warn
+from orchestrator.views.terminal import dollars, duration, err, fit, moment, plain, table, warn
 
-HEADERS = ("Platform", "Phase", "Scored", "Time left", "So far", "")
+HEADERS = ("Platform", "Phase", "Scored", "Time left", "So far")
 LINE_EVERY_SECONDS = 30
 ON_SIGNAL = {
     1: "Stopping: saving the results and deleting the machines.",
@@ -54,7 +55,7 @@ class _View:
             self._tell_news(worker)
         if err.is_interactive:
             self._live.start()
-            self._live.update(table(HEADERS, _rows(workers), right=(2, 3, 4)), refresh=True)
+            self._live.update(_board(_rows(workers)), refresh=True)
         else:
             for row in _rows(workers):
                 self._print(row)
@@ -94,6 +95,12 @@ class _View:
             warn(message)
 
 
+def _board(rows: Sequence[Row]) -> Group:
+    grid = table(HEADERS, (row[: len(HEADERS)] for row in rows), right=(2, 3, 4))
+    fit(grid, err.width)
+    return Group(grid, *(plain(f"{row.platform}: {row.note}") for row in rows if row.note))
+
+
 def _rows(workers: Sequence[Worker]) -> list[Row]:
     """One for each platform and precision, however many machines it has."""
     groups: dict[str, list[Worker]] = {}
@@ -119,8 +126,15 @@ def _row(name: str, workers: list[Worker]) -> Row:
         f"{scored:,}/{variants:,}" if variants else "",
         duration(max(left)) if left else "",
         dollars(None if None in costs else sum(filter(None, costs))),
-        next((worker.note for worker in workers if worker.note), ""),
+        _note(workers),
     )
+
+
+def _note(workers: Sequence[Worker]) -> str:
+    """Among many machines, the one to hear from is a failed one, or else the odd one out."""
+    failed = [worker for worker in workers if worker.activity == "failed"]
+    notes = Counter(worker.note for worker in failed or workers if worker.note)
+    return min(notes, key=notes.__getitem__, default="")
 
 
 def _seconds_left(worker: Worker) -> float:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
@@ -9,8 +10,12 @@ from datetime import datetime
 from typing import IO, Any, cast
 
 from rich import box
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
+
+COLUMN_GAP = 3
+LONGEST_WHOLE_WORD = 40  # a run's folder; a URL may be folded
 
 
 class _Lossy:
@@ -48,7 +53,19 @@ def plain(text: object) -> str:
 
 
 def say(text: object = "", style: str | None = None, console: Console = out) -> None:
-    console.print(plain(text), style=style, soft_wrap=True)
+    lines = plain(text).split("\n")
+    if console.is_terminal:
+        lines = [_wrapped(line, console.width) for line in lines]
+    console.print("\n".join(lines), style=style, soft_wrap=True)
+
+
+def _wrapped(line: str, width: int) -> str:
+    """What may be copied stays whole: a word, an indented line and anything in backticks."""
+    if line.startswith(" ") or len(line) <= width:
+        return line
+    tied = re.sub("`.*?`", lambda quoted: quoted[0].replace(" ", "\0"), line)
+    filled = textwrap.fill(tied, width, break_long_words=False, break_on_hyphens=False)
+    return filled.replace("\0", " ")
 
 
 def warn(text: object, style: str | None = "yellow") -> None:
@@ -70,9 +87,23 @@ def table(
 
 
 def show(grid: Table, console: Console = out) -> None:
-    if not console.is_terminal:
+    if console.is_terminal:
+        fit(grid, console.width)
+    else:
         console.width = 500  # a file or a pipe has no edge to fold at
     console.print(grid)
+
+
+def fit(grid: Table, width: int) -> None:
+    """Narrows the columns that can break between words. Rich would cut names in the widest."""
+    texts = ["\n".join(map(str, (column.header, *column.cells))) for column in grid.columns]
+    widths = [max(map(cell_len, text.split("\n"))) for text in texts]
+    least = [min(max(map(cell_len, text.split()), default=0), LONGEST_WHOLE_WORD) for text in texts]
+    for _ in range(sum(widths) + COLUMN_GAP * (len(widths) - 1) - width):
+        slackest = max(range(len(widths)), key=lambda n: (widths[n] - least[n], widths[n]))
+        widths[slackest] -= 1
+    for column, narrowed in zip(grid.columns, widths, strict=True):
+        column.max_width = max(narrowed, 1)
 
 
 def print_json(value: object) -> None:

@@ -1,0 +1,113 @@
+"""First mistakes, and what a narrow terminal shows."""
+
+import io
+import re
+import shlex
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from rich.console import Console
+
+from orchestrator.views import live
+from orchestrator.views.terminal import say, show, table
+
+CHECKOUT = Path(__file__).parents[2]
+RUN = "results/20270102-120343-ed1a11-brca1"
+
+
+@pytest.fixture
+def terminal():
+    return Console(file=io.StringIO(), force_terminal=True, color_system=None, width=80)
+
+
+def advised(error):
+    return [shlex.split(line) for line in error.splitlines() if line.startswith("  ")]
+
+
+def test_without_torch_the_advice_needs_no_checkout(shell, monkeypatch):
+    monkeypatch.setattr("orchestrator.planning.obstacles.find_spec", lambda name: None)
+    (command,) = advised(shell("run", "--config", "demo", code=2).err)
+    assert command[:4] == [sys.executable, "-m", "pip", "install"]
+    packages = {requirement.partition(">")[0] for requirement in command[4:]}
+    assert packages >= {"torch", "safetensors"} and not packages & {"pytest", "boto3"}
+
+
+@pytest.mark.parametrize("typed", [[], ["--platforms", "local"], ["--platforms=local"]])
+def test_the_advised_cloud_commands_get_as_far_as_the_key(shell, monkeypatch, typed):
+    monkeypatch.setattr("orchestrator.planning.hardware.main_memory_gib", lambda: 16)
+    monkeypatch.setenv("PATH", "")
+    words = ["score", "a.vcf", *typed, "--reference", "hg19.fa"]
+    monkeypatch.setattr(sys, "argv", ["study", *words])
+    init, score = advised(shell(*words, code=2).err)
+    assert score[1:] == ["score", "a.vcf", "--reference", "hg19.fa", "--platforms", "runpod-h100"]
+    shell(*init[1:])
+    assert "RUNPOD_API_KEY" in shell(*score[1:], code=2).err
+
+
+def test_output_is_not_taken_for_the_file_of_scores(shell):
+    words = "score", "a.vcf", "--reference", "hg19.fa", "--output", "scored.vcf.gz"
+    assert "-o FILE" in shell(*words, code=2).err
+    assert not Path("scored.vcf.gz").exists()
+
+
+def test_init_names_a_missing_folder(shell):
+    assert "no folder plans" in shell("init", "plans/study.json", code=2).err
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("--config d", ["demo"]), ("--platforms local,aws-", ["local,aws-h100", "local,aws-l40s"])],
+)
+def test_the_shell_completes_studies_and_platforms(shell, monkeypatch, typed, offered):
+    monkeypatch.setenv("_STUDY_COMPLETE", "complete_bash")
+    monkeypatch.setenv("COMP_WORDS", f"study run {typed}")
+    monkeypatch.setenv("COMP_CWORD", "3")
+    assert shell().out.split() == offered
+
+
+def test_a_narrow_table_breaks_between_words(terminal):
+    row = RUN, "runpod-h100 fast", "running", "50 machines until Sat 02 Jan 12:22 UTC"
+    show(table(("Run", "Platform", "State", ""), [row]), terminal)
+    shown = terminal.file.getvalue()
+    assert set(" ".join(row).split()) <= set(shown.split())
+    assert max(map(len, shown.splitlines())) <= 80
+
+
+def test_prose_breaks_between_words_and_commands_stay_whole(terminal):
+    command = "  study run" + " --an-option" * 9
+    say(f"{'Some words first. ' * 4}`study resume {RUN}` carries on:\n{command}", console=terminal)
+    assert terminal.file.getvalue().splitlines() == [
+        "Some words first. " * 3 + "Some words first.",
+        f"`study resume {RUN}` carries on:",
+        command,
+    ]
+
+
+def test_a_fleet_shows_the_note_that_matters():
+    def workers(*states):
+        return [SimpleNamespace(activity=activity, note=note) for activity, note in states]
+
+    usual = [("scoring", "all is well")] * 48
+    assert live._note(workers(*usual, ("booting", "no answer"), ("done", ""))) == "no answer"
+    assert live._note(workers(("booting", "slow"), *[("failed", "no quota")] * 2)) == "no quota"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_in_the_manual_resolves():
+    links = [
+        (page, link)
+        for page in [CHECKOUT / "README.md", *CHECKOUT.glob("docs/*.md")]
+        for link in re.findall(r"\]\((?!https:)([^)]+)\)", page.read_text())
+    ]
+    assert len(links) > 50
+    for page, link in links:
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        assert target.exists(), (page, link)
+        assert not anchor or anchor in anchors(target), (page, link)
