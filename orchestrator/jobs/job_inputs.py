@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from pathlib import Path
 
 from orchestrator.config import demo, panel
@@ -23,7 +24,8 @@ def gather(study: Study, folder: Path, shards: int) -> Prepared:
     if study.exons and "exons" in study.workloads:
         rows = _rows(study.exons.positions, "forward_seq", "reverse_seq", "label")
         write_json(folder / EXONS_FILE, [[forward, reverse] for forward, reverse, _ in rows])
-        write_json(folder / EXON_LABELS_FILE, [label not in ("0", "0.0") for *_, label in rows])
+        labels = [_is_exon(label, study.exons.positions) for *_, label in rows]
+        write_json(folder / EXON_LABELS_FILE, labels)
     if study.panel:
         panel.unpack(study.panel, study, folder)
     prepared = prepare(
@@ -59,6 +61,15 @@ def _prompts(study: Study) -> list[str]:
     if study.model.prompts is None:
         return demo.prompts(study.window)
     return [sequence for (sequence,) in _rows(study.model.prompts, "Sequence")]
+
+
+def _is_exon(label: str, source: Source) -> bool:
+    word = label.strip().lower()
+    if not re.fullmatch(r"[01](\.0+)?|true|false", word):
+        raise InputError(
+            f"{locate(source)} has the label {label[:40]!r}. Write 1 for an exon, and otherwise 0."
+        )
+    return word.startswith(("1", "true"))
 
 
 def _rows(source: Source, *columns: str) -> list[list[str]]:

@@ -119,3 +119,22 @@ def test_another_machine_does_not_inherit_the_shipped_list_price(load):
     assert load(platforms={"P4": where}).platform("P4").list_price
     larger = where | {"instance_type": "g6e.48xlarge"}
     assert load(platforms={"P4": larger}).platform("P4").list_price is None
+
+
+def exon_labels(load, folder, *labels):
+    rows = "".join(f"{label}\tacgt\tacgt\n" for label in labels)
+    (folder / "positions.tsv").write_text(f"label\tforward_seq\treverse_seq\n{rows}")
+    exons = loading.load("demo").exons.model_dump(mode="json") | {"positions": "positions.tsv"}
+    job_inputs.gather(load(exons=exons, workloads=["exons"]), folder, 1)
+    return json.loads((folder / job_inputs.EXON_LABELS_FILE).read_text())
+
+
+def test_exon_labels_are_read_as_pandas_and_spreadsheets_write_them(load, tmp_path):
+    labels = exon_labels(load, tmp_path, "0", "1", "0.0", "1.0", "False", "TRUE", "0.00", "1 ")
+    assert labels == [False, True] * 4
+
+
+@pytest.mark.parametrize("label", ["intron", "NA", "-1", "0.5"])
+def test_an_exon_label_that_means_neither_is_refused(load, tmp_path, label):
+    with pytest.raises(InputError, match=f"positions.tsv has the label '{label}'"):
+        exon_labels(load, tmp_path, "1", label)
