@@ -32,7 +32,7 @@ class NotYet(Unreachable):
         self.wait = wait  # seconds, where the provider says how long
 
 
-def persist(call: Callable[[], T], *, creates: bool = False, attempts: int = ATTEMPTS) -> T:
+def with_retries(call: Callable[[], T], *, creates: bool = False, attempts: int = ATTEMPTS) -> T:
     """`call` must be safe to repeat, unless `attempts`, the tries that may go unanswered, is 1.
 
     With `creates`, any error but a plain `Unreachable` proves that no try had an effect.

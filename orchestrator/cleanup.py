@@ -165,7 +165,9 @@ def _wind_up(
             study, crew = loading.load(run.config), Crew(record)
             check_same_machines(study, record.history)
             crew.stop.set()
-            workers += conductor.hire(run, study, crew, sorted({a.unit for a in ours}), accounts)
+            workers += conductor.make_workers(
+                run, study, crew, sorted({a.unit for a in ours}), accounts
+            )
             opened.append((run, study, record))
             attempts += ours
     conductor.conduct(workers, watcher)

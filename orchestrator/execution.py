@@ -72,8 +72,8 @@ def execute(
     accounts: Accounts,
     watcher: conductor.Watcher,
 ) -> Finished:
-    units = conductor.want(run, study, journal, platforms)
-    workers = conductor.hire(run, study, Crew(journal), units, accounts)
+    units = conductor.record_wanted(run, study, journal, platforms)
+    workers = conductor.make_workers(run, study, Crew(journal), units, accounts)
     rented = any(worker.task.rented for worker in workers)
     with awake() if rented else nullcontext(), _rewriting_results(run, study, journal.history):
         conductor.conduct(workers, watcher)

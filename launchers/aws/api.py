@@ -16,7 +16,7 @@ from botocore.parsers import ResponseParserError
 
 from launchers import retries
 from launchers.errors import LaunchError, NoCredentials, Refused, Unreachable
-from launchers.retries import NotYet, Rejected, persist
+from launchers.retries import NotYet, Rejected, with_retries
 from launchers.vm import may_use_identity
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Api:
             except (exceptions.BotoCoreError, ValueError) as error:
                 raise Refused(f"The AWS settings cannot be used: {_brief(str(error))}") from error
 
-        return persist(once, creates=creates)
+        return with_retries(once, creates=creates)
 
     def ec2(self, region: str | None, method: str, **request: Any) -> Any:
         return self.call("ec2", region, method, **request)
@@ -110,7 +110,7 @@ class Api:
                     region_name=region or self._session.region_name or "us-east-1",
                     connect_timeout=5,
                     read_timeout=retries.TIMEOUT_SECONDS,
-                    retries={"total_max_attempts": 1},  # `persist` must see each lost answer
+                    retries={"total_max_attempts": 1},  # `with_retries` must see each lost answer
                     max_pool_connections=50,
                 )
                 client = self._session.client(service, config=config)  # type: ignore[call-overload]

@@ -34,8 +34,8 @@ def findings(api: Api, platform: AwsPlatform) -> list[Finding]:
 
 def _launch(api: Api, platform: AwsPlatform, where: str) -> Finding:
     try:
-        site = region.survey(api, platform, where)
-        request = order.machine(platform, site) | {"SubnetId": site.subnets[0]}
+        placement = region.survey(api, platform, where)
+        request = order.machine(platform, placement) | {"SubnetId": placement.subnets[0]}
         api.ec2(where, "run_instances", DryRun=True, **request)
     except Unreachable as error:
         return Finding("launch", Verdict.NOT_CHECKABLE, str(error))

@@ -7,7 +7,7 @@ import yaml
 
 from launchers import vm
 from launchers.aws.platform import AwsPlatform
-from launchers.aws.region import Site
+from launchers.aws.region import Placement
 from launchers.boot import script
 from launchers.contract import Job, Price
 from launchers.errors import Refused
@@ -59,7 +59,7 @@ def tags(job: Job[AwsPlatform], *kinds: str, price: Price | None = None) -> list
     return [{"ResourceType": kind, "Tags": pairs} for kind in kinds]
 
 
-def machine(platform: AwsPlatform, site: Site) -> dict[str, Any]:
+def machine(platform: AwsPlatform, placement: Placement) -> dict[str, Any]:
     """It names no instance profile and no key pair."""
     disk = {
         "VolumeType": "gp3",
@@ -69,12 +69,12 @@ def machine(platform: AwsPlatform, site: Site) -> dict[str, Any]:
         "DeleteOnTermination": True,
     }
     order = {
-        "ImageId": site.image,
+        "ImageId": placement.image,
         "InstanceType": platform.instance_type,
         "MinCount": 1,
         "MaxCount": 1,
         "InstanceInitiatedShutdownBehavior": "terminate",
-        "BlockDeviceMappings": [{"DeviceName": site.root_device, "Ebs": disk}],
+        "BlockDeviceMappings": [{"DeviceName": placement.root_device, "Ebs": disk}],
         # One hop keeps containers from the user data, which holds the host key.
         "MetadataOptions": {"HttpTokens": "required", "HttpPutResponseHopLimit": 1},
     }

@@ -42,7 +42,7 @@ class Aws(Provider[AwsPlatform]):
 
     def __init__(self, state: Path) -> None:
         self._api = Api()
-        self._prices, self._sites = Memo(state / "prices"), Memo()
+        self._prices, self._placements = Memo(state / "prices"), Memo()
         self._terminated: dict[str, float] = {}  # when AWS last agreed to it
 
     def account(self) -> str:
@@ -58,11 +58,11 @@ class Aws(Provider[AwsPlatform]):
         api, platform, where = self._api, job.platform, job.location
         user_data, price = order.user_data(job, keys), self.quote(platform, where)
         with vm.leaving_nothing(lambda: True):
-            site = self._sites.get(
+            placement = self._placements.get(
                 f"{where} {platform}", DAY, lambda: region.survey(api, platform, where)
             )
-            group = groups.create(api, job, site.vpc)
-        request = order.machine(platform, site) | {
+            group = groups.create(api, job, placement.vpc)
+        request = order.machine(platform, placement) | {
             "UserData": user_data,
             "TagSpecifications": order.tags(
                 job, "instance", "volume", "network-interface", price=price
@@ -70,7 +70,7 @@ class Aws(Provider[AwsPlatform]):
         }
         with vm.leaving_nothing(lambda: groups.delete(api, where, group, new=True)):
             groups.open_ssh(api, job, group)
-            for subnet in site.subnets:
+            for subnet in placement.subnets:
                 try:
                     return self._launch(job, subnet, group, request)
                 except NoCapacity as error:

@@ -9,14 +9,14 @@ from launchers.retries import Rejected
 
 
 @dataclass(frozen=True)
-class Site:
+class Placement:
     image: str
     root_device: str
     vpc: str
     subnets: list[str]  # in the zones that sell the instance type
 
 
-def survey(api: Api, platform: AwsPlatform, region: str) -> Site:
+def survey(api: Api, platform: AwsPlatform, region: str) -> Placement:
     if chosen_regions() and region not in chosen_regions():
         raise Refused(f"{region} is not in {REGIONS_VARIABLE}, so `cleanup` would not look there.")
     vpc, subnets = _subnets(api, platform, region)
@@ -33,7 +33,7 @@ def survey(api: Api, platform: AwsPlatform, region: str) -> Site:
     disks = [each for each in found[0]["BlockDeviceMappings"] if each["DeviceName"] == root]
     if (size := max((each["Ebs"]["VolumeSize"] for each in disks), default=0)) > platform.disk_gb:
         raise Refused(f"The image {image} needs a disk_gb of {size} or more.")
-    return Site(image, root, vpc, subnets)
+    return Placement(image, root, vpc, subnets)
 
 
 def _subnets(api: Api, platform: AwsPlatform, region: str) -> tuple[str, list[str]]:

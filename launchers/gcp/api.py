@@ -20,7 +20,7 @@ from launchers import retries
 from launchers.errors import LaunchError, NoCredentials, Refused, Unreachable
 from launchers.gcp.credentials import LOG_IN, Login, endpoint
 from launchers.gcp.replies import NO_CAPACITY
-from launchers.retries import NotYet, Rejected, persist
+from launchers.retries import NotYet, Rejected, with_retries
 
 T = TypeVar("T")
 
@@ -119,7 +119,7 @@ def send(method: Callable[..., T], request: dict[str, Any], *, creates: bool = F
         with _translated():
             return method(request=request, retry=None, timeout=retries.TIMEOUT_SECONDS)
 
-    return persist(once, creates=creates)
+    return with_retries(once, creates=creates)
 
 
 def pages(method: Callable[..., Any], request: dict[str, Any]) -> Iterator[Any]:

@@ -14,8 +14,8 @@ from typing import Any
 import httpx
 
 from launchers.errors import NoCredentials, Refused, Unreachable
-from launchers.retries import ATTEMPTS, PATIENCE_SECONDS, NotYet, Rejected, persist
-from launchers.runpod.quota import Quota
+from launchers.retries import ATTEMPTS, PATIENCE_SECONDS, NotYet, Rejected, with_retries
+from launchers.runpod.rate_limit import RateLimit
 
 USER_AGENT = "evo2-study"  # the CDN in front of the API refuses some libraries' defaults
 TIMEOUT_SECONDS = 15.0
@@ -34,7 +34,7 @@ ADVICE: dict[int, str] = {
 class Api:
     def __init__(self) -> None:
         self.url = (os.environ.get("RUNPOD_API_BASE_URL") or "https://api.runpod.io").rstrip("/")
-        self._quota = Quota()
+        self._rate_limit = RateLimit()
 
     @cached_property
     def key(self) -> str:
@@ -94,20 +94,20 @@ class Api:
         def once() -> httpx.Response:
             with self._translated():
                 request = self._client.build_request(method, path, **options)
-                if not self._quota.take(give_up, urgent=method == "DELETE"):
+                if not self._rate_limit.take(give_up, urgent=method == "DELETE"):
                     raise NotYet(THROTTLED, wait=PATIENCE_SECONDS)
                 headers = httpx.Headers()
                 try:
                     response = self._client.send(request, stream=stream)
                     headers = response.headers
                 finally:
-                    self._quota.report(headers)
+                    self._rate_limit.report(headers)
                 if response.is_success:
                     return response
                 response.read()
                 raise self._error(response)
 
-        return persist(once, attempts=1 if method == "POST" else ATTEMPTS)
+        return with_retries(once, attempts=1 if method == "POST" else ATTEMPTS)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

@@ -44,20 +44,22 @@ def base_of(job: SlurmJob) -> Path:
     return root_of(job.platform.folder) / "jobs" / job.name
 
 
-def furnish(array: Array, store: supplies.Supplies, go_on: supplies.Checkpoint) -> None:
+def fetch_supplies(
+    array: Array, store: supplies.Supplies, check_wanted: supplies.CheckWanted
+) -> None:
     """The quick steps come first, so that an unfit environment costs no download of weights."""
     platform, jobs = array.first.platform, array.jobs.values()
     (array.folder / PREPARED_FOLDER).mkdir()
     if not platform.python:
-        store.image(platform, array.folder, go_on)
+        store.image(platform, array.folder, check_wanted)
     for job in jobs:
         _link(base_of(job) / "job" / PREPARED_FOLDER, array.folder / PREPARED_FOLDER)
     for arguments, job in {job.preparation: job for job in jobs if job.preparation}.items():
         folder = base_of(job) / "job"
         words = [*runtime.python(platform, folder, gpus=False), *arguments]
-        supplies.run(words, folder, runtime.login_environment(platform), go_on)
+        supplies.run(words, folder, runtime.login_environment(platform), check_wanted)
     for asset in dict.fromkeys(asset for job in jobs for asset in job.assets):
-        store.asset(asset, _stored(asset, platform), array.folder, go_on)
+        store.asset(asset, _stored(asset, platform), array.folder, check_wanted)
 
 
 def lay_out(job: SlurmJob, array: Array, index: int) -> None:

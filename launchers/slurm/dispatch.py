@@ -60,7 +60,7 @@ class Dispatcher:
         return ticket if ticket and not ticket.place and job.name not in self._withdrawn else None
 
     def _send(self, array: Array) -> None:
-        def go_on() -> None:
+        def check_wanted() -> None:
             if self._unwanted(array):
                 raise Unreachable("it was withdrawn")
 
@@ -69,7 +69,7 @@ class Dispatcher:
         with self.lock:
             del self._gathering[_batch(array.first)]
         try:
-            arrays.furnish(array, self._supplies, go_on)
+            arrays.fetch_supplies(array, self._supplies, check_wanted)
             with self.lock:
                 self._enqueue(array)
         except Exception as error:
@@ -90,7 +90,7 @@ class Dispatcher:
         try:
             array_id = arrays.submit(array, [job for job, _ in members])
         except Refused:
-            self._queue.stir()
+            self._queue.invalidate()
             with suppress(Unreachable):
                 # Slurm lists some of the requests that it refuses, as failed.
                 if (task := self._queue.find(array.folder, 0)) and task.state != "FAILED":
@@ -99,7 +99,7 @@ class Dispatcher:
                     self._tickets.write(ticket.model_copy(update={"place": None}))
             raise
         finally:
-            self._queue.stir()
+            self._queue.invalidate()
         for place, (_, ticket) in zip(places, members, strict=True):
             place.id = f"{array_id}_{place.index}"
             self._tickets.write(ticket)

@@ -90,7 +90,7 @@ class SlurmLauncher:
 
     def list_owned(self) -> list[Resource]:
         with _translated(Unreachable):
-            self._queue.stir()
+            self._queue.invalidate()
             tickets = self._tickets.all()
             owned = {each.resource.name: each.resource for each in tickets}
             for task in self._queue.tasks():
@@ -119,7 +119,7 @@ class SlurmLauncher:
         spells, name = Spells.read(ticket.base), ticket.resource.name
         if self._noted.get(name, (0, None)) != (spells.count, spells.exit_code):
             self._noted[name] = spells.count, spells.exit_code
-            self._queue.stir()
+            self._queue.invalidate()
         return spells
 
     def _status(self, ticket: Ticket, place: Place, task: Task | None, spells: Spells) -> Status:
@@ -165,7 +165,7 @@ class SlurmLauncher:
         task = self._queue.find(array, index)
         if task and task.alive:
             slurm("scancel", "--quiet", task.id)
-            self._queue.stir()
+            self._queue.invalidate()
             task = self._queue.find(array, index)
         return not (task and task.alive)
 

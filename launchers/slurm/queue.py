@@ -55,11 +55,11 @@ class Queue:
         self._lock = threading.Lock()
         self._answer: dict[tuple[str, int], Task] | LaunchError = {}
         self._began = self._ended = float("-inf")
-        self._stirred = time.monotonic()
+        self._invalidated = time.monotonic()
 
-    def stir(self) -> None:
+    def invalidate(self) -> None:
         """Something has changed, so no listing that began before now will do."""
-        self._stirred = time.monotonic()
+        self._invalidated = time.monotonic()
 
     def find(self, array: Path, index: int) -> Task | None:
         return self._listing().get((array.name, index))
@@ -69,11 +69,11 @@ class Queue:
         return list(self._listing().values())
 
     def _listing(self) -> dict[tuple[str, int], Task]:
-        stirred = self._stirred
+        invalidated = self._invalidated
         with self._lock:
             now = time.monotonic()
-            gap = min(max(SHORTEST_GAP, (now - self._stirred) / 4), LONGEST_GAP)
-            if self._began < stirred or now > self._ended + gap:
+            gap = min(max(SHORTEST_GAP, (now - self._invalidated) / 4), LONGEST_GAP)
+            if self._began < invalidated or now > self._ended + gap:
                 time.sleep(max(0, self._ended + SHORTEST_GAP / 2 - now))
                 self._began = time.monotonic()
                 try:

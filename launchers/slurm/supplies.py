@@ -23,7 +23,7 @@ from launchers.slurm.platform import SlurmPlatform
 
 DOWNLOAD_TRIES, RETRY_SECONDS = 5, 2.0
 
-Checkpoint = Callable[[], None]  # raises once nobody wants the result
+CheckWanted = Callable[[], None]  # raises once nobody wants the result
 
 
 class Supplies:
@@ -33,19 +33,19 @@ class Supplies:
         self._locks: dict[Path, threading.Lock] = defaultdict(threading.Lock)
         self._checked: set[Path] = set()
 
-    def asset(self, asset: Asset, path: Path, scratch: Path, go_on: Checkpoint) -> None:
+    def asset(self, asset: Asset, path: Path, scratch: Path, check_wanted: CheckWanted) -> None:
         with self._locks[path]:
-            if path not in self._checked and not _intact(path, go_on):
+            if path not in self._checked and not _intact(path, check_wanted):
                 source = _blocks(asset.path) if asset.path else _download(str(asset.url))
                 with _draft(path, scratch) as draft, draft.open("wb") as file:
-                    if _sha256(source, go_on, file.write) != asset.sha256:
+                    if _sha256(source, check_wanted, file.write) != asset.sha256:
                         raise Refused(
                             f"{asset.path or asset.url} does not have the SHA-256 {asset.sha256}. "
                             "Check the hash in the config."
                         )
             self._checked.add(path)
 
-    def image(self, platform: SlurmPlatform, scratch: Path, go_on: Checkpoint) -> None:
+    def image(self, platform: SlurmPlatform, scratch: Path, check_wanted: CheckWanted) -> None:
         path = runtime.image_file(platform)
         # Apptainer refuses a tag beside a digest.
         address = re.sub(r":[^:/@]+@", "@", str(platform.image))
@@ -53,10 +53,12 @@ class Supplies:
             if not path.exists():
                 with _draft(path, scratch) as draft:
                     pull = "pull", "--disable-cache", str(draft), f"docker://{address}"
-                    run([runtime.apptainer(), *pull], scratch, os.environ, go_on)
+                    run([runtime.apptainer(), *pull], scratch, os.environ, check_wanted)
 
 
-def run(words: list[str], folder: Path, environment: Mapping[str, str], go_on: Checkpoint) -> None:
+def run(
+    words: list[str], folder: Path, environment: Mapping[str, str], check_wanted: CheckWanted
+) -> None:
     with (
         tempfile.TemporaryFile() as output,
         subprocess.Popen(
@@ -71,7 +73,7 @@ def run(words: list[str], folder: Path, environment: Mapping[str, str], go_on: C
     ):
         try:
             while process.poll() is None:
-                go_on()
+                check_wanted()
                 time.sleep(0.05)
         finally:
             if process.returncode is None:
@@ -90,16 +92,16 @@ def _draft(path: Path, scratch: Path) -> Iterator[Path]:
     (scratch / "draft").replace(path)
 
 
-def _intact(path: Path, go_on: Checkpoint) -> bool:
-    return path.exists() and _sha256(_blocks(path), go_on) == path.name
+def _intact(path: Path, check_wanted: CheckWanted) -> bool:
+    return path.exists() and _sha256(_blocks(path), check_wanted) == path.name
 
 
 def _sha256(
-    blocks: Iterable[bytes], go_on: Checkpoint, keep: Callable[[bytes], object] = len
+    blocks: Iterable[bytes], check_wanted: CheckWanted, keep: Callable[[bytes], object] = len
 ) -> str:
     digest = hashlib.sha256()
     for block in blocks:
-        go_on()
+        check_wanted()
         digest.update(block)
         keep(block)
     return digest.hexdigest()

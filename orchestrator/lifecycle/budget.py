@@ -15,10 +15,10 @@ class Request(NamedTuple):
     least: float
     wanted: float
 
-    def seconds(self, comfort: float) -> float:
+    def seconds(self, headroom: float) -> float:
         if not self.usd_per_hour:
             return self.wanted
-        return self.least + comfort * (self.wanted - self.least)
+        return self.least + headroom * (self.wanted - self.least)
 
     def cost(self, seconds: float) -> float:
         return self.usd_per_hour * (seconds + TEARDOWN_SECONDS) / 3600
@@ -53,7 +53,7 @@ def unreserved(history: History, study: Study, now: float) -> float:
     )
 
 
-def comfort(requests: Sequence[Request], dollars: float) -> float:
+def headroom(requests: Sequence[Request], dollars: float) -> float:
     """How far from `least` (0) to `wanted` (1) all of them can go for this money."""
     least = sum(each.cost(each.least) for each in requests)
     wanted = sum(each.cost(each.wanted) for each in requests)
@@ -66,4 +66,4 @@ def grant(request: Request, others: Iterable[Request], dollars: float) -> float 
     """Seconds for `request`, leaving a like share for the others that have yet to launch."""
     if request.usd_per_hour and request.cost(request.least) > dollars:
         return None
-    return request.seconds(comfort([request, *others], dollars))
+    return request.seconds(headroom([request, *others], dollars))

@@ -28,7 +28,7 @@ SIGNALS_TO_ABANDON = 3
 Watcher = Callable[[Sequence[Worker], int], None]
 
 
-def want(run: Run, study: Study, journal: Journal, platforms: Sequence[str]) -> list[Unit]:
+def record_wanted(run: Run, study: Study, journal: Journal, platforms: Sequence[str]) -> list[Unit]:
     """Puts on record that the user asks for these platforms' unfinished units."""
     home.remember_run(journal.history.run_id, run.folder)
     shards = job_inputs.read_prepared(run.inputs).shards
@@ -45,7 +45,7 @@ def want(run: Run, study: Study, journal: Journal, platforms: Sequence[str]) -> 
     return units
 
 
-def hire(
+def make_workers(
     run: Run, study: Study, crew: Crew, units: Sequence[Unit], accounts: Accounts
 ) -> list[Worker]:
     shards = job_inputs.read_prepared(run.inputs).shards

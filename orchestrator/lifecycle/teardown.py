@@ -10,7 +10,8 @@ from orchestrator.runs.history import Attempt
 DELETE_POLL_SECONDS = 2.0
 # How long to keep trying while the provider is at it, does not answer, or says no.
 DELETING_SECONDS, SILENT_SECONDS, REFUSING_SECONDS = 1200, 300, 60
-GLANCES = 5  # a machine that fails this many, while its provider answers, is taken to be there
+# A machine that cannot be observed this often, while its provider answers, is taken to be there.
+MOST_FAILED_OBSERVATIONS = 5
 STILL_LISTED = "the provider still lists it"
 
 
@@ -51,12 +52,12 @@ def _bill_is_known(worker: Worker, attempt: Attempt) -> bool:
     """
     if attempt.overdue or not attempt.past_deadline(time.time()):
         return True
-    if not (status := worker.glance(attempt)):
+    if not (status := worker.try_observe(attempt)):
         worker.launcher.account()  # raises if the provider cannot be asked at all
-        worker.failed_glances += 1
-        if worker.failed_glances < GLANCES:
+        worker.failed_observations += 1
+        if worker.failed_observations < MOST_FAILED_OBSERVATIONS:
             return False
-    worker.failed_glances = 0
+    worker.failed_observations = 0
     if not status or status.phase is not Phase.GONE:
         worker.journal.record("overdue", job=attempt.job)
     return True

@@ -47,7 +47,7 @@ def late_arrival(worker: Worker) -> bool:
     """Puts back on record a machine that has turned up after it was given up for lost."""
     for attempt in worker.past.attempts:
         if attempt.gone and not attempt.seen and not attempt.rejected:
-            status = worker.glance(attempt)
+            status = worker.try_observe(attempt)
             if status and status.phase is not Phase.GONE:
                 _record_sighting(worker, attempt, status)
                 return True
@@ -106,7 +106,7 @@ def _bring_up(worker: Worker, attempt: Attempt, status: Status) -> Ending | None
         vanished = "the machine disappeared" if attempt.seen else "no machine appeared"
         return Outcome.LOST, status.detail or vanished
     worker.activity = status.phase
-    if _too_dear(worker, attempt):
+    if _dearer_than_the_cap_allows(worker, attempt):
         return Outcome.LOST, "it costs more than was quoted, which the cap has no room for"
     if status.phase is Phase.READY:
         if attempt.started:
@@ -122,7 +122,7 @@ def _bring_up(worker: Worker, attempt: Attempt, status: Status) -> Ending | None
     return None
 
 
-def _too_dear(worker: Worker, attempt: Attempt) -> bool:
+def _dearer_than_the_cap_allows(worker: Worker, attempt: Attempt) -> bool:
     with worker.journal.lock:
         history, study = worker.journal.history, worker.task.study
         return attempt.dearer and budget.unreserved(history, study, time.time()) < -1e-6

@@ -33,9 +33,9 @@ class Worker:
         self.queued_until: float | None = None
         self.upload_seconds = 0.0  # which do not count against the start-up limit
         self.seen_unfinished: str | None = None  # the last job that this process saw so
-        self.delete_tries = self.failed_glances = 0
+        self.delete_tries = self.failed_observations = 0
         self.undeletable: dict[str, str] = {}  # job: why its deletion was given up
-        self._born = time.time()
+        self._created = time.time()
 
     @property
     def attempt(self) -> Attempt | None:
@@ -43,7 +43,7 @@ class Worker:
         live = (each for each in self.past.attempts if each.gone is None)
         return next((each for each in live if each.job not in self.undeletable), None)
 
-    def glance(self, attempt: Attempt) -> Status | None:
+    def try_observe(self, attempt: Attempt) -> Status | None:
         """The job's status, where failing to learn it must not get in the way."""
         try:
             return self.launcher.observe(self.task.job(attempt))
@@ -52,7 +52,7 @@ class Worker:
 
     def settled(self, attempt: Attempt) -> bool:
         """Whether the provider would be showing the attempt's machine by now, if it has one."""
-        answered = attempt.submitted or min(self._born, attempt.requested + SUBMIT_SECONDS)
+        answered = attempt.submitted or min(self._created, attempt.requested + SUBMIT_SECONDS)
         return attempt.seen or time.time() >= answered + self.launcher.settle_seconds
 
     def meter(self, attempt: Attempt, seconds: float | None) -> None:

@@ -99,8 +99,8 @@ def make_plan(
     everyone = [request for group in requests.values() for request in group]
     quotes = []
     for (name, precision), group in requests.items():
-        share = budget.comfort(everyone if together else group, study.max_cost)
-        deadlines = [request.seconds(share) for request in group]
+        headroom = budget.headroom(everyone if together else group, study.max_cost)
+        deadlines = [request.seconds(headroom) for request in group]
         quotes.append(
             _quote(estimator, name, precision, prices[name], work[name, precision], deadlines)
         )
@@ -166,7 +166,7 @@ def _short_of_time(study: Study, quotes: list[Quote]) -> list[str]:
 
 
 def _tight(study: Study, requests: list[budget.Request]) -> list[str]:
-    if not 0 < budget.comfort(requests, study.max_cost) < TIGHT:
+    if not 0 < budget.headroom(requests, study.max_cost) < TIGHT:
         return []
     roomy = sum(request.cost(request.wanted) for request in requests)
     return [

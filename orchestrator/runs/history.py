@@ -100,13 +100,13 @@ class UnitHistory:
     gpus: int
     variants: int
     attempts: list[Attempt] = field(default_factory=list)
-    forgiven: int = 0  # attempts made before the user last asked for this unit
+    earlier_attempts: int = 0  # how many were made before the user last asked for this unit
     closed: bool = False
     problem: str | None = None
 
     @property
     def recent(self) -> list[Attempt]:
-        return self.attempts[self.forgiven :]
+        return self.attempts[self.earlier_attempts :]
 
     @property
     def complete(self) -> bool:
@@ -145,7 +145,9 @@ class History:
                 fresh = UnitHistory(event["gpu"], event["gpus"], event["variants"])
                 past = self.units.setdefault(Unit(*event["unit"]), fresh)
                 past.gpu, past.gpus = fresh.gpu, fresh.gpus
-                past.forgiven = sum(bool(each.outcome or each.gone) for each in past.attempts)
+                past.earlier_attempts = sum(
+                    bool(each.outcome or each.gone) for each in past.attempts
+                )
                 past.closed, past.problem = False, None
             case "closed":
                 past = self.units[Unit(*event["unit"])]

@@ -130,7 +130,8 @@ def test_a_run_is_complete_only_while_every_score_is_there(shell, monkeypatch, t
     variants, reference = demo.write("variants", tmp_path), demo.write("reference", tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(
-            "orchestrator.lifecycle.conductor.want", lambda *_: signal.raise_signal(signal.SIGINT)
+            "orchestrator.lifecycle.conductor.record_wanted",
+            lambda *_: signal.raise_signal(signal.SIGINT),
         )
         shell("score", variants, "--reference", reference, *QUICK, "-o", "out.tsv", code=130)
     Path("run/inputs/.DS_Store").touch()

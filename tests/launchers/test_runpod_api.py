@@ -12,7 +12,7 @@ from launchers.contract import Phase, Verdict
 from launchers.errors import BadMachine, NoCapacity, NoCredentials, Refused, Unreachable
 from launchers.platforms import ListPrice
 from launchers.runpod import api
-from launchers.runpod.quota import Quota
+from launchers.runpod.rate_limit import RateLimit
 from tests.fakes import runpod_spec
 from tests.fakes.runpod import API_KEY, problem, throttled
 from tests.fakes.sandbox import wait_for
@@ -284,19 +284,19 @@ def test_a_bad_key_is_refused_without_being_shown(api_site, monkeypatch, key):
 
 
 def test_part_of_the_rate_limit_is_kept_for_deletes():
-    quota, soon = Quota(), time.monotonic() + 5
-    assert quota.take(soon, urgent=False)
-    quota.report({"RateLimit": '"minute";r=22;t=50', "RateLimit-Policy": '"minute";q=60;w=60'})
-    assert sum(quota.take(soon, urgent=False) for _ in range(60)) == 2
-    assert sum(quota.take(soon, urgent=True) for _ in range(60)) == 20
+    limit, soon = RateLimit(), time.monotonic() + 5
+    assert limit.take(soon, urgent=False)
+    limit.report({"RateLimit": '"minute";r=22;t=50', "RateLimit-Policy": '"minute";q=60;w=60'})
+    assert sum(limit.take(soon, urgent=False) for _ in range(60)) == 2
+    assert sum(limit.take(soon, urgent=True) for _ in range(60)) == 20
 
 
 def test_fifty_deletes_leave_room_to_confirm_them():
-    quota, soon = Quota(), time.monotonic() + 5
+    limit, soon = RateLimit(), time.monotonic() + 5
     for left in range(59, 9, -1):
-        assert quota.take(soon, urgent=True)
-        quota.report({"RateLimit": f'"minute";r={left};t=50', "RateLimit-Policy": '"minute";q=60'})
-    assert sum(quota.take(soon, urgent=False) for _ in range(60)) == 5
+        assert limit.take(soon, urgent=True)
+        limit.report({"RateLimit": f'"minute";r={left};t=50', "RateLimit-Policy": '"minute";q=60'})
+    assert sum(limit.take(soon, urgent=False) for _ in range(60)) == 5
 
 
 def test_fifty_pods_share_listings_and_keep_within_the_rate_limit(fake, api_site, monkeypatch):

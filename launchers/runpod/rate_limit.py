@@ -17,7 +17,7 @@ class Window:
     ends: float  # by the monotonic clock
 
 
-class Quota:
+class RateLimit:
     def __init__(self) -> None:
         self._windows: dict[str, Window] = {}
         self._limits: dict[str, int] = {}
