@@ -196,7 +196,8 @@ class CloudLauncher(Generic[C]):
         machine = listed(period, 1)
         if not machine and known and time.time() < remote.notes.visible_by:
             return Machine(known, State.ON, detail="The provider does not list the machine yet.")
-        machine = machine or (self.provider.get(known) if known else listed(3 * period, PASSES))
+        if not machine:
+            machine = self.provider.get(known) if known else listed(3 * period, PASSES)
         if machine and known and machine.state in (State.STOPPED, State.DELETING):
             remote.note(visible_by=0)  # and keep the price that it had while it ran
         elif machine:
@@ -220,7 +221,8 @@ class CloudLauncher(Generic[C]):
             for resource in {each.id: each for each in targets}.values():
                 asked[resource.id] = resource
                 try:
-                    proved |= {resource.id} if self.provider.delete(resource) else set()
+                    if self.provider.delete(resource):
+                        proved.add(resource.id)
                 except LaunchError as error:
                     errors.append(error)
             if remote and proved:

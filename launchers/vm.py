@@ -72,8 +72,11 @@ def boot_script(job: Job[Any], base: str, deadline_unit: str = "") -> str:
 
 
 @contextmanager
-def leaving_nothing(undo: Callable[[], bool]) -> Iterator[None]:
-    """Nobody cleans up after a refusal, so one stands only once `undo` has confirmed it."""
+def leaving_nothing(undo: Callable[[], bool] = lambda: True) -> Iterator[None]:
+    """Nobody cleans up after a refusal, so one stands only once `undo` has confirmed it.
+
+    The first thing to be made needs no `undo`.
+    """
     try:
         yield
     except (NoCapacity, Refused, NotYet) as error:

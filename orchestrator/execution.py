@@ -101,7 +101,8 @@ def _rewriting_results(run: Run, study: Study, history: History) -> Iterator[Non
                 write_results(run, study, history, time.time())
             took = time.monotonic() - began
 
-    (writer := threading.Thread(target=rewrite, daemon=True)).start()
+    writer = threading.Thread(target=rewrite, daemon=True)
+    writer.start()
     try:
         yield
     finally:

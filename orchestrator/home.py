@@ -43,7 +43,8 @@ def owner() -> str:
 def remember_run(run_id: str, folder: Path) -> None:
     link = _private(state() / "runs") / run_id
     if link.resolve() != folder.resolve():
-        (fresh := state() / f".{secrets.token_hex(4)}").symlink_to(folder.resolve())
+        fresh = state() / f".{secrets.token_hex(4)}"
+        fresh.symlink_to(folder.resolve())
         fresh.replace(link)
 
 

@@ -47,6 +47,8 @@ def minding(still_billing: Callable[[], list[str]]) -> Iterator[None]:
 
 def explain(error: BaseException) -> str:
     """A surprise also leaves its traceback."""
-    if isinstance(error, Exception) and str(error) and not isinstance(error, OSError | StudyError):
+    if not (isinstance(error, Exception) and str(error)):
+        return "Interrupted."
+    if not isinstance(error, OSError | StudyError):
         logging.getLogger(__name__).error("This is a bug in study:", exc_info=error)
-    return (isinstance(error, Exception) and str(error)) or "Interrupted."
+    return str(error)

@@ -76,7 +76,8 @@ def draft(
     check_machines(machines)
     _remove_abandoned_drafts()
     with TemporaryDirectory(dir=home.cache(), prefix="draft-") as staging:
-        (inputs := Path(staging) / "inputs").mkdir()
+        inputs = Path(staging) / "inputs"
+        inputs.mkdir()
         prepared = job_inputs.gather(study, inputs, machines)
         plan = make_plan(estimator(study, inputs), prepared, platforms, accounts, together=together)
         yield Draft(plan, platforms, inputs)

@@ -57,7 +57,7 @@ class Aws(Provider[AwsPlatform]):
     def create(self, job: Job[AwsPlatform], keys: Keys) -> Machine:
         api, platform, where = self._api, job.platform, job.location
         user_data, price = order.user_data(job, keys), self.quote(platform, where)
-        with vm.leaving_nothing(lambda: True):
+        with vm.leaving_nothing():
             placement = self._placements.get(
                 f"{where} {platform}", DAY, lambda: region.survey(api, platform, where)
             )

@@ -10,13 +10,10 @@ if TYPE_CHECKING:
 
 
 def findings(api: "Api", platform: GcpPlatform) -> list[Finding]:
-    network = api.find(api.networks.get, network=platform.network)
     return [
         _machine_type(api, platform),
         _boot_image(api, platform),
-        Finding("network", Verdict.OK, platform.network)
-        if network
-        else Finding("network", Verdict.FAILED, f"there is no {platform.network}; set `network`"),
+        _network(api, platform),
         Finding("quota", Verdict.NOT_CHECKABLE, "Compute Engine's listing leaves out newer GPUs"),
         Finding(
             "stock and the right to create VMs", Verdict.NOT_CHECKABLE, "only renting shows it"
@@ -34,6 +31,12 @@ def _machine_type(api: "Api", platform: GcpPlatform) -> Finding:
             fix = "set `gpus`" if own else "set `accelerator`"
             return Finding(subject, Verdict.FAILED, f"{name} has {own} GPUs; {fix}")
     return Finding(subject, Verdict.OK, f"{name} is sold in {', '.join(platform.locations)}")
+
+
+def _network(api: "Api", platform: GcpPlatform) -> Finding:
+    if api.find(api.networks.get, network=platform.network):
+        return Finding("network", Verdict.OK, platform.network)
+    return Finding("network", Verdict.FAILED, f"there is no {platform.network}; set `network`")
 
 
 def _boot_image(api: "Api", platform: GcpPlatform) -> Finding:

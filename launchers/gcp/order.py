@@ -92,9 +92,11 @@ def _schedule(job: Job[GcpPlatform]) -> dict[str, Any]:
             "Flex-start rents for 10 minutes or more, which the deadline has no room for after the"
             " queue. Raise --max-cost, or lower queue_minutes."
         )
-    order = {
-        "scheduling": scheduling
-        | {"max_run_duration": {"seconds": min(run, LONGEST_FLEX_SECONDS)}},
+    limit = {"max_run_duration": {"seconds": min(run, LONGEST_FLEX_SECONDS)}}
+    order: dict[str, Any] = {
+        "scheduling": scheduling | limit,
         "reservation_affinity": {"consume_reservation_type": "NO_RESERVATION"},
     }
-    return order | ({"params": {"request_valid_for_duration": {"seconds": queue}}} if queue else {})
+    if queue:
+        order["params"] = {"request_valid_for_duration": {"seconds": queue}}
+    return order

@@ -67,7 +67,7 @@ class Gcp(Provider[GcpPlatform]):
         api, price = self._api, self.quote(job.platform, job.location)
         order.instance(job, keys, price)  # what it refuses, it refuses before anything exists
         patience = QUEUE_SECONDS if job.platform.queue_minutes else OPERATION_SECONDS
-        with vm.leaving_nothing(lambda: True):
+        with vm.leaving_nothing():
             rule = {"firewall_resource": order.firewall_rule(job)}
             if not self._insert(job, api.firewalls.insert_unary, OPERATION_SECONDS, rule):
                 raise Unreachable("Google is slow to make the firewall rule.")
@@ -83,7 +83,8 @@ class Gcp(Provider[GcpPlatform]):
         for page in api.pages(api.instances.aggregated_list, filter=f"labels.{vm.OWNER}:*"):
             silent = list(page.unreachables)
             for scope, listed in page.items.items():
-                silent += [scope] if listed.warning.code == "UNREACHABLE" else []
+                if listed.warning.code == "UNREACHABLE":
+                    silent.append(scope)
                 zone = scope.removeprefix("zones/")
                 machines += [replies.listed(instance, zone) for instance in listed.instances]
             if missed := [scope for scope in silent if _may_cover(scope, locations)]:

@@ -101,7 +101,7 @@ def sbatch(platform: SlurmPlatform, *options: str) -> str:
         "account": platform.account,
         "qos": platform.qos,
         "constraint": platform.constraint,
-        "gres": platform.gpus and gres,
+        "gres": gres if platform.gpus else None,
         "cpus-per-task": runtime.cpus(platform),
         "mem": (platform.memory or f"{32 * platform.gpus or 4}G").removesuffix("B"),
     }

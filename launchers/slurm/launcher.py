@@ -40,8 +40,8 @@ class SlurmLauncher:
     def __init__(self, state: Path) -> None:
         self._tickets, self._queue = Tickets(state.absolute() / "slurm"), Queue()
         self._dispatcher = Dispatcher(self._tickets, self._queue)
-        self._noted: dict[str, tuple[int, int | None]] = {}
-        self._found_over: dict[str, float] = {}
+        self._noted: dict[str, tuple[int, int | None]] = {}  # by job: spells, and exit code
+        self._found_over: dict[str, float] = {}  # by job: since when its last files are awaited
 
     def account(self) -> str:
         return f"{getpass.getuser()} on {cluster()}"
@@ -180,7 +180,9 @@ def _live_status(task: Task, spells: Spells) -> Status:
     if task.state in ("RUNNING", "COMPLETING"):
         return Status(Phase.RUNNING)
     why = task.reason if task.state == "PENDING" else task.state
-    words = ["requeued"] * bool(spells.count) + [f"Slurm says {why}"] * (why != "None")
+    words = ["requeued"] if spells.count else []
+    if why != "None":
+        words.append(f"Slurm says {why}")
     return Status(Phase.QUEUED, detail="; ".join(words))
 
 

@@ -1,5 +1,6 @@
 """The settings of a platform on Slurm."""
 
+import math
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -29,7 +30,7 @@ def minutes_of(time: str) -> int:
     parts = [int(part) for part in clock.split(":")]
     units = (3600, 60, 1) if days or len(parts) == 3 else (60, 1)
     seconds = sum(part * unit for part, unit in zip(parts, units, strict=False))
-    return 24 * 60 * int(days or 0) - (-seconds // 60)
+    return 24 * 60 * int(days or 0) + math.ceil(seconds / 60)
 
 
 def _limited(time: str) -> str:

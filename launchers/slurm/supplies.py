@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import httpx
 
@@ -38,7 +39,7 @@ class Supplies:
             if path not in self._checked and not _intact(path, check_wanted):
                 source = _blocks(asset.path) if asset.path else _download(str(asset.url))
                 with _draft(path, scratch) as draft, draft.open("wb") as file:
-                    if _sha256(source, check_wanted, file.write) != asset.sha256:
+                    if _sha256(source, check_wanted, copy_to=file) != asset.sha256:
                         raise Refused(
                             f"{asset.path or asset.url} does not have the SHA-256 {asset.sha256}. "
                             "Check the hash in the config."
@@ -97,13 +98,14 @@ def _intact(path: Path, check_wanted: CheckWanted) -> bool:
 
 
 def _sha256(
-    blocks: Iterable[bytes], check_wanted: CheckWanted, keep: Callable[[bytes], object] = len
+    blocks: Iterable[bytes], check_wanted: CheckWanted, copy_to: BinaryIO | None = None
 ) -> str:
     digest = hashlib.sha256()
     for block in blocks:
         check_wanted()
         digest.update(block)
-        keep(block)
+        if copy_to:
+            copy_to.write(block)
     return digest.hexdigest()
 
 

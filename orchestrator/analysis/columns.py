@@ -97,8 +97,9 @@ def word(text: str) -> str:
 
 def listed(items: Iterable[str]) -> str:
     names = list(items)
-    more = f" and {len(names) - _MOST_LISTED:,} more" * (len(names) > _MOST_LISTED)
-    return ", ".join(repr(name[:60]) for name in names[:_MOST_LISTED]) + more or "none"
+    more = f" and {len(names) - _MOST_LISTED:,} more" if len(names) > _MOST_LISTED else ""
+    shown = ", ".join(repr(name[:60]) for name in names[:_MOST_LISTED])
+    return shown + more if names else "none"
 
 
 def may_repeat(rows: pl.DataFrame) -> bool:

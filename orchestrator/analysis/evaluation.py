@@ -43,7 +43,9 @@ class Contest:
         if not (self.difference and self.difference.interval) or _smaller_class(self) < _FEW:
             return "too few"
         low, high = self.difference.interval
-        return EVO2 if low > 0 else self.name if high < 0 else "unclear"
+        if low > 0:
+            return EVO2
+        return self.name if high < 0 else "unclear"
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,9 @@ def _terms(value: str) -> list[str]:
 
 
 def _meaning(word: str) -> bool | None:
-    return True if _DAMAGING.fullmatch(word) else False if _HARMLESS.fullmatch(word) else None
+    if _DAMAGING.fullmatch(word):
+        return True
+    return False if _HARMLESS.fullmatch(word) else None
 
 
 def _word(value: str) -> str:

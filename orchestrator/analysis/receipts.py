@@ -17,7 +17,9 @@ def read_receipt(folder: Path) -> Receipt | None:
         return None
     try:
         receipt: Receipt = json.loads(path.read_bytes())
-        newer, _ = receipt["version"] > RECEIPT_VERSION, receipt["complete"]
+        newer = receipt["version"] > RECEIPT_VERSION
+        if "complete" not in receipt:
+            raise KeyError("complete")
     except (ValueError, LookupError, TypeError) as error:
         raise InputError(
             f"{path} is damaged, or not a receipt ({error!r}). Move it away, or let "

@@ -49,7 +49,7 @@ class Method:
 
     def __str__(self) -> str:
         strands = "both strands" if self.strand == "both" else f"{self.strand} strand"
-        random = ", random weights" * self.random_weights
+        random = ", random weights" if self.random_weights else ""
         return f"{self.model}, window {self.window}, {strands}, precision {self.precision}{random}"
 
 

@@ -37,7 +37,8 @@ def record_wanted(run: Run, study: Study, journal: Journal, platforms: Sequence[
         platform = study.platform(name)
         for precision in study.precisions:
             for index, shard in enumerate(shards):
-                units.append(unit := Unit(name, precision, index))
+                unit = Unit(name, precision, index)
+                units.append(unit)
                 variants = shard.variants if "scoring" in study.workloads else 0
                 journal.record(
                     "wanted", unit=unit, gpu=platform.gpu, gpus=platform.gpus, variants=variants
@@ -99,7 +100,10 @@ def _work(worker: Worker) -> None:
         stopped = stop.is_set()
         if (seconds := step(worker)) is None:
             return
-        (time.sleep if stopped else stop.wait)(seconds)
+        if stopped:
+            time.sleep(seconds)
+        else:
+            stop.wait(seconds)
 
 
 def _stop(workers: Sequence[Worker], cut_short: set[Worker]) -> None:

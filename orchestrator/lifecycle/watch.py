@@ -138,9 +138,11 @@ def _follow(worker: Worker, attempt: Attempt, status: Status, *, last_look: bool
         return None
     if status.retry is not None:  # whatever the job made of being stopped
         asked_again = worker.seen_unfinished != attempt.job  # it ended before this `resume`
-        return Outcome.LOST if status.retry or asked_again else Outcome.FAILED, status.detail
+        outcome = Outcome.LOST if status.retry or asked_again else Outcome.FAILED
+        return outcome, status.detail
     if copy.failure:
-        return Outcome.LOST if copy.failure["retry"] else Outcome.FAILED, copy.failure["message"]
+        outcome = Outcome.LOST if copy.failure["retry"] else Outcome.FAILED
+        return outcome, copy.failure["message"]
     return Outcome.LOST, status.detail or f"the job ended early, with code {status.exit_code}"
 
 

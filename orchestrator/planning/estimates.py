@@ -65,7 +65,7 @@ class Estimator:
         """From create to the first token computed, and the reloads between workloads."""
         seconds = platform.boot_seconds
         size = 2 * self.architecture.parameters
-        checkpoints = weights_needed(self.study, self.study.workloads)[:2]
+        checkpoints = weights_needed(self.study, self.study.workloads)[:2]  # not the classifier
         for weights in dict.fromkeys(checkpoints):
             if isinstance(weights, HubFile) and not platform.metered:  # which fetches beforehand
                 seconds += size / DOWNLOAD_BYTES_PER_SECOND
@@ -112,12 +112,13 @@ class Estimator:
         works: dict[tuple[str, str], list[Work]] = {}
         method = self.study.model.name, self.study.window
         for run in self.earlier:
-            if (run.header["model"], run.header["window"]) == method:
-                for unit, past in run.units.items():
-                    for attempt in past.attempts:
-                        if past.gpus == 1:
-                            key = past.gpu or attempt.provider, unit.precision
-                            works.setdefault(key, []).append(attempt.work)
+            if (run.header["model"], run.header["window"]) != method:
+                continue
+            for attempt in run.attempts.values():
+                past = run.units[attempt.unit]
+                if past.gpus == 1:
+                    key = past.gpu or attempt.provider, attempt.unit.precision
+                    works.setdefault(key, []).append(attempt.work)
         return {key: _speed(each, 1) for key, each in works.items()}
 
     def _probe_fits(self, length: int, precision: Precision, gpu_gib: float) -> bool:

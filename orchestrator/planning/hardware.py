@@ -14,6 +14,7 @@ from workloads.evo2.architecture import Architecture
 SHARE_OF_H100 = {"H100": 1.0, "H200": 1.0, "L40S": 0.21, "L40": 0.23, "L4": 0.1}
 UNLISTED_SHARE = 0.2
 CPU_FLOPS_PER_CORE = 10e9
+MOST_CPU_TOKENS_PER_SECOND = 2e4
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Hardware:
         """Tokens a second."""
         if self.cpu_only:
             flops_per_token = 2 * architecture.parameters
-            return min(2e4, CPU_FLOPS_PER_CORE * (os.cpu_count() or 1) / flops_per_token)
+            flops = CPU_FLOPS_PER_CORE * (os.cpu_count() or 1)
+            return min(MOST_CPU_TOKENS_PER_SECOND, flops / flops_per_token)
         words = re.split(r"[\W_]+", (self.gpu or "").upper())
         return on_h100 * next(
             (SHARE_OF_H100[w] for w in words if w in SHARE_OF_H100), UNLISTED_SHARE

@@ -77,9 +77,8 @@ def make_plan(
 ) -> Plan:
     """With `together` the platforms share the cap; otherwise each is priced as if it ran alone."""
     study = estimator.study
-    prices = dict(
-        zip(names, at_once(lambda n: price_of(study.platform(n), accounts), names), strict=True)
-    )
+    quoted = at_once(lambda name: price_of(study.platform(name), accounts), names)
+    prices = dict(zip(names, quoted, strict=True))
     work = {
         (name, precision): [
             estimator.work_seconds(

@@ -95,7 +95,7 @@ def _agreement(comparisons: list[Comparison]) -> str:
         return "Agreement needs two complete sets of scores, so it was not measured."
     sentence = "Every comparison met the criteria"
     if missed := [each for each in comparisons if not each.met]:
-        others = f", as did {count(len(missed) - 1, 'other pair')}" * (len(missed) > 1)
+        others = f", as did {count(len(missed) - 1, 'other pair')}" if len(missed) > 1 else ""
         sentence = f"Against {missed[0].first}, {missed[0].second} missed the criteria{others}"
     if changed := max((calls.changed for each in comparisons for calls in each.calls), default=0):
         return f"{sentence}. Up to {count(changed, 'call')} changed at one threshold."

@@ -13,12 +13,9 @@ def make_panel(run: Run, names: tuple[str, str], size: int, tolerance: float | N
     scores = pulled.scores()
     if scores.is_empty():
         raise InputError(f"{run.folder} has no scores to make a panel from.")
-    ranked = scores.with_columns(delta=scores["alt_score"] - scores["ref_score"]).sort(
-        "delta", "id"
-    )
-    steps = max(1, min(size, len(ranked)) - 1)
-    chosen = ranked[sorted({step * (len(ranked) - 1) // steps for step in range(steps + 1)})[:size]]
-    chosen = chosen.sort("id")
+    delta = scores["alt_score"] - scores["ref_score"]
+    ranked = scores.with_columns(delta=delta).sort("delta", "id")
+    chosen = ranked[_spread(size, len(ranked))].sort("id")
     if tolerance is None:
         tolerance = panel.default_tolerance(names[1], study.window)
     return panel.Panel(
@@ -28,3 +25,9 @@ def make_panel(run: Run, names: tuple[str, str], size: int, tolerance: float | N
         deltas=chosen["delta"].to_list(),
         spans=panel_spans(run.inputs, chosen["id"].to_list()),
     )
+
+
+def _spread(size: int, length: int) -> list[int]:
+    """Up to `size` indices, evenly from the first to the last."""
+    steps = max(1, min(size, length) - 1)
+    return sorted({step * (length - 1) // steps for step in range(steps + 1)})[:size]

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
@@ -86,9 +87,9 @@ class BuildCheck:
                     f"mismatch or lie outside {self._reference.path}:\n{described}{_ADVICE}"
                 )
 
-    def _describe(self, row: dict[str, object]) -> str:
+    def _describe(self, row: dict[str, Any]) -> str:
         variant = f"{row['chrom']!s:.40}:{row['pos']} {row['ref']!s:.20}>{row['alt']!s:.20}"
-        if isinstance(index := row["index"], int) and index in self._found:
+        if (index := row["index"]) in self._found:
             return f"{variant}: the reference has {self._found[index]:.20}"
         names = self._extents[key_of(str(row["chrom"]))] or self._reference.names
         listed = ", ".join(names[:_EXAMPLES]) + (", ..." if len(names) > _EXAMPLES else "")

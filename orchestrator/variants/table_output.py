@@ -38,7 +38,11 @@ def with_other_columns(
     inputs: Sequence[tuple[Source, pl.DataFrame]], every: int, method: str | None
 ) -> Iterator[pl.DataFrame]:
     """Each source's scored rows, what they are, the file if there are several, and the rest."""
-    labels = ["caveat", *[METHOD_COLUMN] * bool(method), *["file"] * (len(inputs) > 1)]
+    labels = ["caveat"]
+    if method:
+        labels.append(METHOD_COLUMN)
+    if len(inputs) > 1:
+        labels.append("file")
     theirs = list(dict.fromkeys(name for source, _ in inputs for name in source.other_names))
     ours = [*inputs[0][1].columns, *labels]
     renamed = dict(zip(theirs, distinct_names(theirs, ours), strict=True))
