@@ -22,7 +22,7 @@ from benchmarks import prepare_variants
 from launchers.machine import BASE
 from tests.fakes.runpod import FakeRunpod
 from tests.fakes.runpod_pod import Pod
-from tests.fakes.sandbox import wait_for
+from tests.waiting import wait_for
 
 CHECKOUT = Path(__file__).absolute().parent.parent
 OVERHEAD_TARGET_SECONDS = 5

@@ -14,9 +14,7 @@ def shell(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def hurried(monkeypatch):
-    monkeypatch.setattr("launchers.inventory.GAP_SECONDS", 0.01)
-    monkeypatch.setattr("launchers.runpod.api.BACKOFF_SECONDS", 0.005)
-    monkeypatch.setattr("launchers.runpod.provider.LOG_SECONDS", 0.2)
+def hurried(hurried, monkeypatch):
+    """And the lifecycle's pauses between deletes."""
     monkeypatch.setattr("orchestrator.lifecycle.teardown.DELETE_POLL_SECONDS", 0.2)
     monkeypatch.setattr("orchestrator.lifecycle.teardown.REFUSING_SECONDS", 0.5)

@@ -3,13 +3,13 @@
 import json
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from orchestrator.cli import main
+from tests.waiting import wait_for
 
 # Scoring that lasts a few seconds, so that there is a middle to interrupt.
 LONG = (
@@ -70,12 +70,9 @@ def write_study(path="study.json", **fields):
     return path
 
 
-def until(condition, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
-    return value
+def until(condition):
+    """Allows for a whole command to start."""
+    return wait_for(condition, 90)
 
 
 def pulled_scores(run="run"):

@@ -23,10 +23,8 @@ os.system("nvidia-smi --query-gpu=name")
 
 
 @pytest.fixture(autouse=True)
-def hurried(monkeypatch, gcp_api):
-    monkeypatch.setattr("launchers.inventory.GAP_SECONDS", 0.01)
+def _hurried(hurried, monkeypatch, gcp_api):
     monkeypatch.setattr("launchers.gcp.api.FIRST_POLL_SECONDS", 0.01)
-    monkeypatch.setattr("orchestrator.lifecycle.teardown.DELETE_POLL_SECONDS", 0.2)
 
 
 def test_the_demo_on_five_platforms_leaves_nothing(shell, aws, gcp, runpod, home):

@@ -12,7 +12,8 @@ from pathlib import Path
 
 import httpx
 
-from tests.fakes.sandbox import free_port, wait_for
+from tests.fakes.sandbox import free_port
+from tests.waiting import wait_for
 
 PROGRAMS = ("podman", "runc", "catatonit", "docker-registry", "ldd")
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"

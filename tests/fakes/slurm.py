@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 
 from launchers.slurm import launcher, queue
-from tests.fakes.sandbox import STARTER, SYSTEM_PATH, wait_for
+from tests.fakes.sandbox import STARTER, SYSTEM_PATH
+from tests.waiting import wait_for
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "munged", "unshare", "nsenter", "setpriv", "ip")
 COMMANDS = ("sbatch", "scancel", "scontrol", "squeue")

@@ -2,12 +2,9 @@ from contextlib import closing
 
 import pytest
 
-from launchers import inventory, retries
 from launchers.aws.platform import AwsPlatform
 from launchers.gcp.platform import GcpPlatform
-from launchers.machine import Provider
 from launchers.platforms import LocalPlatform
-from launchers.runpod import api, provider
 from launchers.runpod.platform import RunpodPlatform
 from tests.fakes.aws import aws, aws_api  # noqa: F401
 from tests.fakes.gcp import gcp, gcp_api  # noqa: F401
@@ -36,14 +33,14 @@ P5 = AwsPlatform(
 
 
 @pytest.fixture
-def hurried(monkeypatch):
-    """Shortens the pauses that spare a real API."""
-    monkeypatch.setattr(inventory, "GAP_SECONDS", 0.01)
-    monkeypatch.setattr(retries, "BACKOFF_SECONDS", 0.005)
-    monkeypatch.setattr(Provider, "list_seconds", 0.1)
-    monkeypatch.setattr(api, "BACKOFF_SECONDS", 0.005)
-    monkeypatch.setattr(provider, "PAGE_SECONDS", 0.1)
-    monkeypatch.setattr(provider, "LOG_SECONDS", 0.2)
+def launcher(site):
+    """Of the `site` that a test module defines."""
+    return site.launcher
+
+
+@pytest.fixture
+def job(site):
+    return site.job()
 
 
 @pytest.fixture
@@ -53,14 +50,14 @@ def local_site(tmp_path):
 
 
 @pytest.fixture
-def api_site(runpod_api, hurried, tmp_path):  # noqa: F811
+def runpod_api_site(runpod_api, hurried, tmp_path):  # noqa: F811
     """Runpod with pods that never start."""
     return Site("runpod", H100, tmp_path)
 
 
 @pytest.fixture
-def runpod_site(runpod, api_site):  # noqa: F811
-    return api_site
+def runpod_site(runpod, runpod_api_site):  # noqa: F811
+    return runpod_api_site
 
 
 @pytest.fixture

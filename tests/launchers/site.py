@@ -10,7 +10,7 @@ from contextlib import suppress
 from launchers.contract import Job, Phase
 from launchers.errors import LaunchError, Unreachable
 from launchers.registry import open_launcher
-from tests.fakes.sandbox import wait_for
+from tests.waiting import wait_for
 
 IMAGE = f"pytorch/pytorch@sha256:{'6a' * 32}"
 OWNER, RUN = "owner-1", "run-1"

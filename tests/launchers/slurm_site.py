@@ -6,9 +6,9 @@ from functools import partial
 import pytest
 
 from launchers.slurm.platform import SlurmPlatform
-from tests.fakes.sandbox import wait_for
 from tests.fakes.slurm import slurm, slurm_daemons
 from tests.launchers.site import Site
+from tests.waiting import wait_for
 
 __all__ = ["slurm", "slurm_daemons", "slurm_site"]
 

@@ -14,9 +14,9 @@ from launchers.errors import BadMachine, NoCapacity, NoCredentials, Refused, Unr
 from launchers.keys import Keys
 from launchers.platforms import ListPrice
 from tests.fakes.aws import ACCOUNT, SECRET, error
-from tests.fakes.sandbox import wait_for
 from tests.fakes.server import FOR_EVER, Response
 from tests.launchers.conftest import P5
+from tests.waiting import wait_for
 
 RUN, TERMINATE, LIST = "POST /RunInstances", "POST /TerminateInstances", "POST /DescribeInstances"
 EXTRAS = (200 * 0.08 + 375 * 0.04) / 730 + 0.005
@@ -34,16 +34,6 @@ def fake(aws_api):
 @pytest.fixture
 def site(aws_api_site):
     return aws_api_site
-
-
-@pytest.fixture
-def launcher(site):
-    return site.launcher
-
-
-@pytest.fixture
-def job(site):
-    return site.job()
 
 
 @pytest.fixture

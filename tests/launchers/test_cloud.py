@@ -20,9 +20,9 @@ from launchers.keys import Keys
 from launchers.machine import BASE, State
 from launchers.runpod.provider import Runpod
 from tests.fakes.runpod import problem
-from tests.fakes.sandbox import wait_for
 from tests.fakes.server import FOR_EVER
 from tests.launchers.site import COUNT_AND_WAIT
+from tests.waiting import wait_for
 
 H100 = "NVIDIA H100 80GB HBM3"
 

@@ -9,8 +9,8 @@ import pytest
 
 from launchers.contract import EXIT_FILE, LOG_FILE, Asset, Phase, Verdict
 from launchers.errors import LaunchError
-from tests.fakes.sandbox import wait_for
 from tests.launchers.site import COUNT_AND_WAIT, OWNER, RUN, sha256
+from tests.waiting import wait_for
 
 SITES = [
     "local_site",

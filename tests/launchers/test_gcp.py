@@ -15,9 +15,9 @@ from launchers.gcp import provider
 from launchers.gcp.platform import GcpPlatform
 from launchers.platforms import ListPrice
 from tests.fakes.gcp import PROJECT, TOKEN, error
-from tests.fakes.sandbox import wait_for
 from tests.fakes.server import FOR_EVER, Response
 from tests.launchers.conftest import A3
+from tests.waiting import wait_for
 
 INSERT, DELETE, LIST = "POST .*/instances", "DELETE .*/instances/.*", "GET .*/aggregated/instances"
 ZONE = A3.locations[0]
@@ -39,16 +39,6 @@ def fake(gcp_api):
 @pytest.fixture
 def site(gcp_api_site):
     return gcp_api_site
-
-
-@pytest.fixture
-def launcher(site):
-    return site.launcher
-
-
-@pytest.fixture
-def job(site):
-    return site.job()
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from launchers.contract import LOG_FILE, Phase
-from tests.fakes.sandbox import wait_for
 from tests.launchers.site import COUNT_AND_WAIT
+from tests.waiting import wait_for
 
 START_AND_DIE = """
 import os, pickle, sys

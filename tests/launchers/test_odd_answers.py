@@ -19,7 +19,7 @@ NONSENSE = [
     Response(200, "<html><body>Log in to this network</body></html>"),
     xml("DescribeInstances", "<reservationSet><item/></reservationSet>"),
 ]
-SITES = {"aws": "aws_api_site", "gcp": "gcp_api_site", "runpod": "api_site"}
+SITES = {"aws": "aws_api_site", "gcp": "gcp_api_site", "runpod": "runpod_api_site"}
 
 
 def cloud(request, name):
@@ -71,19 +71,22 @@ def test_a_machine_whose_labels_were_removed_is_not_gone(request, name):
     ("variable", "value"),
     [("HTTPS_PROXY", "gopher://me:hunter2@127.0.0.1:9"), ("SSL_CERT_FILE", "/not/there")],
 )
-def test_unusable_network_settings_are_named(api_site, monkeypatch, variable, value):
+def test_unusable_network_settings_are_named(runpod_api_site, monkeypatch, variable, value):
     monkeypatch.setenv(variable, value)
     with pytest.raises(Refused, match=variable) as caught:
-        api_site.launcher.account()
+        runpod_api_site.launcher.account()
     assert "hunter2" not in str(caught.value)
 
 
-def test_runpod_needs_no_catalog_and_no_pagination(runpod_api, api_site):
+def test_runpod_needs_no_catalog_and_no_pagination(runpod_api, runpod_api_site):
     runpod_api.fail("GET /v2/catalog/.*", problem(404), times=FOR_EVER)
-    platform, launcher = api_site.platform.model_copy(update=LISTED), api_site.launcher
+    platform, launcher = (
+        runpod_api_site.platform.model_copy(update=LISTED),
+        runpod_api_site.launcher,
+    )
     sources = {launcher.price(platform, "EU-NL-1").source for _ in range(5)}
     assert (sources, len(runpod_api.requests)) == ({"list price in the config"}, 1)
-    launcher.submit(api_site.job())
+    launcher.submit(runpod_api_site.job())
     runpod_api.fail("GET /v2/pods", Response(200, {"pods": [runpod_api.pods[0].shown()]}), times=2)
     assert [each.id for each in launcher.list_owned()] == [runpod_api.pods[0].id]
 

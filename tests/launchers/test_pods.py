@@ -9,8 +9,8 @@ import pytest
 from launchers.contract import LOG_FILE, Phase
 from launchers.errors import BadMachine
 from launchers.machine import BASE
-from tests.fakes.sandbox import wait_for
 from tests.launchers.site import COUNT_AND_WAIT
+from tests.waiting import wait_for
 
 LOOK_AROUND = """
 import json, os, shutil

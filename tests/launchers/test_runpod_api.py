@@ -15,8 +15,8 @@ from launchers.runpod import api
 from launchers.runpod.rate_limit import RateLimit
 from tests.fakes import runpod_spec
 from tests.fakes.runpod import API_KEY, problem, throttled
-from tests.fakes.sandbox import wait_for
 from tests.fakes.server import FOR_EVER, Response
+from tests.waiting import wait_for
 
 CREATE, LIST, DELETE = "POST /v2/pods", "GET /v2/pods", "DELETE .*"
 HTML_ERROR = Response(502, "<html>Bad gateway</html>")
@@ -28,13 +28,8 @@ def fake(runpod_api):
 
 
 @pytest.fixture
-def launcher(api_site):
-    return api_site.launcher
-
-
-@pytest.fixture
-def job(api_site):
-    return api_site.job()
+def site(runpod_api_site):
+    return runpod_api_site
 
 
 @pytest.fixture
@@ -84,13 +79,13 @@ def test_a_failed_create_is_named_and_never_repeated(fake, launcher, job, reply,
     assert len(fake.calls(CREATE)) == 1
 
 
-def test_no_capacity_is_told_from_a_key_that_may_not_create(fake, api_site):
+def test_no_capacity_is_told_from_a_key_that_may_not_create(fake, site):
     fake.sold_out = {"EU-NL-1"}
     with pytest.raises(NoCapacity, match="EU-NL-1"):
-        api_site.launcher.submit(api_site.job())
+        site.launcher.submit(site.job())
     fake.fail(CREATE, problem(403, "access denied"))
     with pytest.raises(Refused, match="write access"):
-        api_site.launcher.submit(api_site.job(location="EU-RO-1"))
+        site.launcher.submit(site.job(location="EU-RO-1"))
 
 
 def test_a_throttled_create_is_repeated(fake, launcher, job):
@@ -100,40 +95,40 @@ def test_a_throttled_create_is_repeated(fake, launcher, job):
 
 
 @pytest.mark.parametrize("reply", [None, problem(500)])
-def test_a_pod_whose_reply_was_lost_is_found_even_if_late(fake, api_site, job, reply):
+def test_a_pod_whose_reply_was_lost_is_found_even_if_late(fake, site, job, reply):
     fake.appear_after = 0.3
     fake.fail(CREATE, reply, acted_on=True)
     with pytest.raises(Unreachable):
-        api_site.launcher.submit(job)
-    assert api_site.reach(job, Phase.BOOTING).id == fake.pods[0].id
-    assert api_site.launcher.terminate(job)
+        site.launcher.submit(job)
+    assert site.reach(job, Phase.BOOTING).id == fake.pods[0].id
+    assert site.launcher.terminate(job)
     assert not fake.live
 
 
-def test_a_new_pod_that_is_not_visible_yet_is_not_gone(fake, api_site, job):
+def test_a_new_pod_that_is_not_visible_yet_is_not_gone(fake, site, job):
     fake.appear_after = 60
-    api_site.launcher.submit(job)
-    api_site.reopen()
-    assert api_site.launcher.observe(job).phase is Phase.BOOTING
-    assert not api_site.launcher.terminate(job)
+    site.launcher.submit(job)
+    site.reopen()
+    assert site.launcher.observe(job).phase is Phase.BOOTING
+    assert not site.launcher.terminate(job)
     fake.pods[0].visible_from = 0
-    assert api_site.launcher.terminate(job)
+    assert site.launcher.terminate(job)
     assert not fake.live
 
 
-def test_a_pod_that_slips_between_pages_is_not_gone(fake, api_site, job, pod):
+def test_a_pod_that_slips_between_pages_is_not_gone(fake, site, job, pod):
     fake.skipped_in_next_list = {pod.id}
-    assert api_site.launcher.observe(job).phase is Phase.BOOTING
+    assert site.launcher.observe(job).phase is Phase.BOOTING
     for ask in ("observe", "list", "terminate"):
         (job.home / "machine.json").unlink(missing_ok=True)  # so that only its name is known
-        api_site.reopen()
+        site.reopen()
         fake.skipped_in_next_list = {pod.id}
         if ask == "observe":
-            assert api_site.launcher.observe(job).phase is Phase.BOOTING
+            assert site.launcher.observe(job).phase is Phase.BOOTING
         elif ask == "list":
-            assert len(api_site.launcher.list_owned()) == 1
+            assert len(site.launcher.list_owned()) == 1
         else:
-            assert api_site.launcher.terminate(job)
+            assert site.launcher.terminate(job)
     assert pod.deleted
 
 
@@ -230,16 +225,16 @@ def test_errors_hold_no_secret(fake, launcher, job, pod):
     assert host_key not in kept
 
 
-def test_prices_include_the_disk(fake, api_site, launcher, job, pod):
+def test_prices_include_the_disk(fake, site, launcher, job, pod):
     assert launcher.observe(job).usd_per_hour == pytest.approx(4.0174, abs=1e-4)
     pair = job.platform.model_copy(update={"gpus": 2})
     assert launcher.price(pair, "EU-NL-1").usd_per_hour == pytest.approx(8.0074, abs=1e-4)
 
     fake.fail("GET /v2/catalog/.*", problem(403), times=FOR_EVER)
-    api_site.reopen()
-    assert api_site.launcher.price(job.platform, "EU-NL-1") is None
+    site.reopen()
+    assert site.launcher.price(job.platform, "EU-NL-1") is None
     listed = {"list_price": ListPrice(usd_per_hour=3, date=date(2026, 10, 9))}
-    price = api_site.launcher.price(job.platform.model_copy(update=listed), "EU-NL-1")
+    price = site.launcher.price(job.platform.model_copy(update=listed), "EU-NL-1")
     assert (round(price.usd_per_hour, 4), price.date) == (3.0274, "2026-10-09")
 
 
@@ -263,22 +258,22 @@ def test_stock_is_checked_in_the_allowed_data_centres(fake, launcher, job):
 
 
 @pytest.mark.parametrize("text", [f'[default]\napi_key = "{API_KEY}"', f"apikey = '{API_KEY}'"])
-def test_the_key_file_is_honoured(api_site, home, monkeypatch, text):
-    account = api_site.launcher.account()
+def test_the_key_file_is_honoured(site, home, monkeypatch, text):
+    account = site.launcher.account()
     monkeypatch.delenv("RUNPOD_API_KEY")
-    api_site.reopen()
+    site.reopen()
     with pytest.raises(NoCredentials):
-        api_site.launcher.account()
+        site.launcher.account()
     (home / ".runpod").mkdir()
     (home / ".runpod/config.toml").write_text(text)
-    assert api_site.launcher.account() == account
+    assert site.launcher.account() == account
 
 
 @pytest.mark.parametrize("key", ["wrong", "two\nlines", "“quoted”"])
-def test_a_bad_key_is_refused_without_being_shown(api_site, monkeypatch, key):
+def test_a_bad_key_is_refused_without_being_shown(site, monkeypatch, key):
     monkeypatch.setenv("RUNPOD_API_KEY", key)
     with pytest.raises(Refused) as caught:
-        api_site.launcher.account()
+        site.launcher.account()
     assert not isinstance(caught.value, NoCredentials)
     assert key not in str(caught.value)
 
@@ -299,11 +294,11 @@ def test_fifty_deletes_leave_room_to_confirm_them():
     assert sum(limit.take(soon, urgent=False) for _ in range(60)) == 5
 
 
-def test_fifty_pods_share_listings_and_keep_within_the_rate_limit(fake, api_site, monkeypatch):
+def test_fifty_pods_share_listings_and_keep_within_the_rate_limit(fake, site, monkeypatch):
     monkeypatch.setattr(api, "BACKOFF_SECONDS", 0.1)
     monkeypatch.setattr(runpod_spec, "load", lambda: None)  # too slow for thousands of pods
     fake.page_size, fake.rate_limit = 50, (60, 1)
-    launcher, jobs = api_site.launcher, [api_site.job() for _ in range(50)]
+    launcher, jobs = site.launcher, [site.job() for _ in range(50)]
     launcher.account()
 
     def live(job):

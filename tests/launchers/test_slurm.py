@@ -16,10 +16,10 @@ from launchers.errors import NoCredentials, Refused, Unreachable
 from launchers.slurm import arrays, launcher
 from launchers.slurm.arrays import base_of
 from launchers.slurm.tickets import root_of
-from tests.fakes.sandbox import wait_for
 from tests.fakes.slurm import TIMED_OUT
 from tests.launchers.site import COUNT_AND_WAIT, IMAGE
 from tests.launchers.slurm_site import slurm, slurm_daemons, slurm_site  # noqa: F401
+from tests.waiting import wait_for
 from tests.workloads.hub import REVISION, serve_hub
 
 # ruff: noqa: F811

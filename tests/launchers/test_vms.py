@@ -14,9 +14,9 @@ from launchers.boot import download
 from launchers.contract import LOG_FILE, Asset, Phase
 from launchers.errors import BadMachine
 from launchers.machine import BASE
-from tests.fakes.sandbox import wait_for
 from tests.fakes.server import FOR_EVER, FakeServer, Response
 from tests.launchers.site import COUNT_AND_WAIT, IMAGE, sha256
+from tests.waiting import wait_for
 
 WEIGHTS = random.Random(0).randbytes(5000).hex()
 SHOW_WEIGHTS = "import glob; print([open(file).read() for file in glob.glob('assets/*')])"

@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -20,6 +19,7 @@ import safetensors.numpy
 import yaml
 
 import workloads
+from tests.waiting import wait_for
 from tests.workloads.hub import serve_hub
 from tests.workloads.jobs import CHECKPOINT, recorded, scores, snv_spans, write_job
 from workloads import records
@@ -48,10 +48,8 @@ def run(folder, **environment):
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+    """Allows for workers to import torch."""
+    wait_for(condition, 120)
 
 
 def has(folder, kind):
