@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
+import study
 from orchestrator.views import live
 from orchestrator.views.terminal import say, show, table
 
@@ -44,6 +45,13 @@ def test_the_advised_cloud_commands_get_as_far_as_the_key(shell, monkeypatch, ty
     assert score[1:] == ["score", "a.vcf", "--reference", "hg19.fa", "--platforms", "runpod-h100"]
     shell(*init[1:])
     assert "RUNPOD_API_KEY" in shell(*score[1:], code=2).err
+
+
+def test_a_notebook_is_not_told_to_type_another_study(shell, monkeypatch):
+    monkeypatch.setattr("orchestrator.planning.hardware.main_memory_gib", lambda: 16)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(study.InputError, match="choose a platform such as runpod-h100"):
+        study.run("precision", " local, P3")
 
 
 def test_output_is_not_taken_for_the_file_of_scores(shell):
