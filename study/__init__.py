@@ -43,7 +43,7 @@ def run(
 
     Nothing asks before spending, so a cloud platform needs `max_cost` here.
     """
-    names = platforms.split(",") if isinstance(platforms, str) else list(platforms)
+    names = platforms.replace(",", " ").split() if isinstance(platforms, str) else list(platforms)
     study = overrides.load(config, max_cost=max_cost, **settings)
     accounts, folder = Accounts(), Path(output) if output else None
     with starting.checked_draft(study, names, machines, folder, accounts) as draft:

@@ -65,7 +65,7 @@ def obstacle_to(estimator: Estimator, name: str, precision: Precision) -> str | 
         )
     advice = "Choose a larger GPU or a shorter window."
     if isinstance(platform, LocalPlatform):
-        advice = "\n  ".join(["To rent a GPU instead:", *_cloud_commands(study)])
+        advice = _how_to_rent(study)
     if machine.cpu_only:
         # The checkpoint is mapped in bf16 and computed with in float32.
         needed = 5 * estimator.architecture.parameters / 2**30
@@ -86,9 +86,11 @@ def obstacle_to(estimator: Estimator, name: str, precision: Precision) -> str | 
     return None
 
 
-def _cloud_commands(study: Study) -> list[str]:
-    """What was typed, on a cloud platform."""
-    words = sys.argv[1:] if sys.argv[1:2] in (["run"], ["score"], ["plan"]) else ["run"]
+def _how_to_rent(study: Study) -> str:
+    """The command that was typed, on a cloud platform. A notebook typed none."""
+    words = sys.argv[1:]
+    if words[:1] not in (["run"], ["score"], ["plan"], ["resume"]):
+        return f"To rent a GPU instead, choose a platform such as {SUGGESTED_PLATFORM}."
     kept = [
         word
         for before, word in pairwise(["", *words])
@@ -98,7 +100,7 @@ def _cloud_commands(study: Study) -> list[str]:
     commands = [["study", *kept, *option]]
     if study.private and not Path("study.json").exists() and not study.platforms:
         commands.insert(0, ["study", "init", *option])
-    return [shlex.join(command) for command in commands]
+    return "\n  ".join(["To rent a GPU instead:", *map(shlex.join, commands)])
 
 
 def _pip_command() -> str:
