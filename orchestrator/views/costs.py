@@ -68,4 +68,7 @@ def _dollars(cost: Cost, amount: float | None) -> str:
 def show_charges(charges: Sequence["Charge"]) -> None:
     rows = [(c.job, dollars(c.estimated_usd), dollars(c.billed_usd), c.note) for c in charges]
     say()
-    show(table(("Machine", "Estimated", "Billed", ""), rows, right=(1, 2)))
+    if rows:
+        show(table(("Machine", "Estimated", "Billed", ""), rows, right=(1, 2)))
+    else:
+        say("Nothing to reconcile: only Runpod reports what a machine was charged.")

@@ -12,6 +12,8 @@ from rich.console import Console
 
 import study
 from orchestrator.views import live
+from orchestrator.views.costs import show_charges
+from orchestrator.views.status import show_standings
 from orchestrator.views.terminal import say, show, table
 
 CHECKOUT = Path(__file__).parents[2]
@@ -81,6 +83,17 @@ def test_a_narrow_table_breaks_between_words(terminal):
     shown = terminal.file.getvalue()
     assert set(" ".join(row).split()) <= set(shown.split())
     assert max(map(len, shown.splitlines())) <= 80
+
+
+def test_status_names_live_machines_below_its_table(capsys):
+    run = {"run": RUN, "platform": "P3", "precision": "fast", "state": "running", "usd": 1}
+    show_standings([SimpleNamespace(**run, scored=1, variants=2, deadline=9e8, machines=[*"ab"])])
+    assert f"\n{RUN} P3 fast: 2 machines until " in capsys.readouterr().out
+
+
+def test_no_charges_are_said_in_words(capsys):
+    show_charges([])
+    assert "Nothing to reconcile" in capsys.readouterr().out
 
 
 def test_prose_breaks_between_words_and_commands_stay_whole(terminal):
