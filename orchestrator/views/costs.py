@@ -71,4 +71,4 @@ def show_charges(charges: Sequence["Charge"]) -> None:
     if rows:
         show(table(("Machine", "Estimated", "Billed", ""), rows, right=(1, 2)))
     else:
-        say("Nothing to reconcile: only Runpod reports what a machine was charged.")
+        say("Nothing to reconcile: no machine here has an estimated cost above zero.")
