@@ -38,14 +38,13 @@ def call(method: str, path: str, body: object = None) -> str:
 
 
 def report_access(base: Path, pod: str) -> None:
-    note = "The pod's watchdog can read its own pod."
     if problem := call("GET", f"/v2/pods/{pod}"):
         note = (
             f"Warning: the pod's watchdog cannot read its own pod ({problem}), so it may be unable"
             " to delete it. Stay connected, or run `study cleanup` afterwards."
         )
-    print(note)
-    (base / "note").write_text(note)
+        print(note)
+        (base / "note").write_text(note)
 
 
 def delete_for_ever(pod: str) -> None:

@@ -11,9 +11,9 @@ from orchestrator.analysis import tabix
 from orchestrator.analysis.columns import Columns, listed, with_variants, word
 from orchestrator.analysis.labels import Labels
 from orchestrator.errors import InputError
+from orchestrator.phrasing import count
 from orchestrator.variants.cells import VARIANT_COLUMNS
 from orchestrator.variants.sources import check_size
-from orchestrator.views.terminal import count
 
 SYNTAX = "[NAME=]FILE[:COLUMN][:higher|:lower]"
 _IN_FINDLAY = {"CADD": "CADD.score", "phyloP": "phyloP (mammalian)"}

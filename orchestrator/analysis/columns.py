@@ -7,13 +7,13 @@ from pathlib import Path
 import polars as pl
 
 from orchestrator.errors import InputError
+from orchestrator.phrasing import count
 from orchestrator.variants.cells import VARIANT_COLUMNS, as_number, is_missing
 from orchestrator.variants.contigs import contig_key
 from orchestrator.variants.notes import METHOD_COLUMN, METHOD_LINE
 from orchestrator.variants.sources import allele_batches
 from orchestrator.variants.tables import read_table
 from orchestrator.variants.vcf import Vcf, declared, is_vcf
-from orchestrator.views.terminal import count
 
 VARIANT_NAME = pl.format("{}:{}:{}>{}", *VARIANT_COLUMNS).alias("variant")
 _LARGEST = 1e100  # past any score, and safe to subtract and to square

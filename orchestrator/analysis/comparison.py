@@ -14,8 +14,8 @@ from orchestrator.analysis.labels import Labels
 from orchestrator.analysis.metrics import Floats
 from orchestrator.analysis.scores import ScoreSet
 from orchestrator.analysis.thresholds import Threshold, missing, thresholds
+from orchestrator.phrasing import count
 from orchestrator.variants.cells import VARIANT_COLUMNS
-from orchestrator.views.terminal import count
 
 TOP = 50
 MOST_POINTS = 4000

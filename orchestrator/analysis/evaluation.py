@@ -13,9 +13,9 @@ from orchestrator.analysis.metrics import Flags, Floats, auroc, has_both_classes
 from orchestrator.analysis.scores import Method, ScoreSet
 from orchestrator.analysis.thresholds import Threshold, missing, thresholds
 from orchestrator.errors import InputError
+from orchestrator.phrasing import count
 from orchestrator.variants.cells import VARIANT_COLUMNS
 from orchestrator.variants.headers import distinct_names
-from orchestrator.views.terminal import count
 
 EVO2 = "Evo 2"
 _FEW = 10  # in a class; with fewer, resamples cannot show how uncertain an AUROC is

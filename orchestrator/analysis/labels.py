@@ -11,8 +11,8 @@ from orchestrator.analysis.label_words import classify
 from orchestrator.config.sources import Download, locate, on_hand
 from orchestrator.config.study import Study
 from orchestrator.errors import InputError
+from orchestrator.phrasing import count
 from orchestrator.variants.cells import VARIANT_COLUMNS, is_missing
-from orchestrator.views.terminal import count
 
 _FINDLAY_CLASS = "func.class"
 _LABEL_NAMES = (

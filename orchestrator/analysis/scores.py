@@ -10,9 +10,9 @@ import polars as pl
 from orchestrator.analysis.columns import VARIANT_NAME, Columns, listed, may_repeat, with_variants
 from orchestrator.analysis.receipts import read_receipt
 from orchestrator.errors import InputError
+from orchestrator.phrasing import count
 from orchestrator.runs.results import SCORES_FILE, Receipt
 from orchestrator.variants.cells import VARIANT_COLUMNS
-from orchestrator.views.terminal import count
 
 # Ours, ours in a VCF, and the names in Arc's notebook.
 DELTA_NAMES = ("delta", "EVO2_DELTA", "evo2_delta_score", "delta_score")

@@ -16,6 +16,7 @@ from orchestrator.config.sources import locate
 from orchestrator.config.study import Study
 from orchestrator.errors import Exit, InputError
 from orchestrator.execution import attending, execute
+from orchestrator.phrasing import dollars
 from orchestrator.planning.obstacles import check_choice, check_own_files
 from orchestrator.runs import costs
 from orchestrator.runs.folder import Run
@@ -25,7 +26,7 @@ from orchestrator.views import plan as plan_view
 from orchestrator.views import results as results_view
 from orchestrator.views.costs import show_costs
 from orchestrator.views.live import display
-from orchestrator.views.terminal import dollars, err, out, print_json, say, warn
+from orchestrator.views.terminal import err, out, print_json, say, warn
 
 FILE_SUFFIXES = {".bcf", ".csv", ".gz", ".tsv", ".txt", ".vcf", ".xlsx"}
 

@@ -93,9 +93,10 @@ def cleanup(
     from orchestrator.accounts import Accounts
     from orchestrator.cleanup import survey, sweep
     from orchestrator.interruptions import minding
+    from orchestrator.phrasing import count
     from orchestrator.views import cleanup as view
     from orchestrator.views.live import display
-    from orchestrator.views.terminal import count, err, out, print_json
+    from orchestrator.views.terminal import err, out, print_json
 
     accounts, console = Accounts(), err if json else out
     found = survey(accounts, names or [])

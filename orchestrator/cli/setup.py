@@ -98,9 +98,10 @@ def panel(
     """
     from orchestrator.analysis.receipts import run_around
     from orchestrator.files import write_whole
+    from orchestrator.phrasing import count
     from orchestrator.runs.folder import Run, choose_results
     from orchestrator.runs.panels import make_panel
-    from orchestrator.views.terminal import count, say
+    from orchestrator.views.terminal import say
 
     if out.exists():
         raise InputError(f"{out} already exists. Name another file with -o.")

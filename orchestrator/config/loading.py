@@ -84,6 +84,9 @@ def _explain(problem: ErrorDetails) -> str:
     if problem["type"] == "extra_forbidden":
         likely = difflib.get_close_matches(where[-1], _keys(Settings) - {where[-1]}, n=1)
         message = "unknown key; " + (f"did you mean {likely[0]!r}?" if likely else "remove it")
+    elif problem["type"] == "literal_error":
+        where = [step for step in where if not step.isdigit()]
+        message = f"{problem['input']!r:.40} is not one of {problem['ctx']['expected']}"
     elif problem["type"] == "missing":
         message = "missing; add it"
     elif problem["type"] == "union_tag_not_found":

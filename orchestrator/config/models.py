@@ -61,6 +61,13 @@ class Model(Settings):
     def random_weights(self) -> bool:
         return isinstance(self.weights, Seeded)
 
+    @property
+    def is_demo(self) -> bool:
+        """Tiny and random, so that any CPU will do."""
+        return isinstance(self.weights, Seeded) and self.architecture == shipped_architecture(
+            "demo"
+        )
+
     @field_validator("architecture", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod
     def _readable(cls, architecture: Any, info: ValidationInfo) -> Any:

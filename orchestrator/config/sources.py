@@ -53,6 +53,8 @@ def locate(source: Source) -> Path:
         from orchestrator.config import demo
 
         return demo.write(source.demo, home.cache() / "demo")
+    if source.is_dir():
+        raise InputError(f"{source} is a folder. Name the files in it.")
     if not source.is_file():
         raise InputError(f"There is no file {source}.")
     return source

@@ -45,7 +45,7 @@ def job_spec(
         window=study.window,
         strand=study.strand,
         workloads=wanted,
-        needs_gpu=rented and study.model.name != "demo",
+        needs_gpu=rented and not study.model.is_demo,
         references_first=study.references_first,
         memory_lengths=study.memory_lengths,
         repeat_variants=study.repeat_variants,

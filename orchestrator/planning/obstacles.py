@@ -79,9 +79,7 @@ def obstacle_to(estimator: Estimator, name: str, precision: Precision) -> str | 
         return (
             f"running here needs PyTorch, from the [local] extra. Add it with:\n  {_pip_command()}"
         )
-    if precision == "arc-fp8" and (
-        machine.cpu_only or getattr(platform, "image", None) == STOCK_IMAGE
-    ):
+    if precision == "arc-fp8" and (machine.cpu_only or platform.container_image == STOCK_IMAGE):
         return "arc-fp8 needs a GPU and an image with Transformer Engine, as the article study has."
     return None
 

@@ -128,7 +128,10 @@ def _quote(
         waits = [min(wait, 60 * study.hold_minutes) for wait in waits]
     obstacle = obstacle_to(estimator, name, precision)
     if price is None and isinstance(platform, CloudPlatform):
-        obstacle = obstacle or "no price is known, so no cap could hold. Set its list_price."
+        obstacle = obstacle or (
+            f"no price is known, so no cap could hold. `study doctor --platforms {name}` checks "
+            "the credentials that read it; or set the platform's list_price."
+        )
 
     def usd(seconds: float) -> float | None:
         return price.usd_per_hour * seconds / 3600 if price else None
@@ -137,7 +140,7 @@ def _quote(
         platform=name,
         precision=precision,
         provider=platform.provider,
-        gpu=hardware.of(platform).gpu if platform.gpus else "CPU",
+        gpu="CPU" if hardware.of(platform).cpu_only else hardware.of(platform).gpu,
         locations=platform.locations,
         machines=len(work),
         price=price,

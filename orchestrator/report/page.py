@@ -12,12 +12,12 @@ from orchestrator.analysis.agreement import Agreement
 from orchestrator.analysis.labels import Labels
 from orchestrator.analysis.receipts import result_name
 from orchestrator.files import write_whole
+from orchestrator.phrasing import count, dollars, duration, plain
 from orchestrator.report import charts, plots, verdict
 from orchestrator.report.findings import Findings, gather
 from orchestrator.runs.costs import BILLED_PARTS
 from orchestrator.runs.folder import Run
 from orchestrator.views import comparison, evaluation
-from orchestrator.views.terminal import count, dollars, duration, plain
 
 MOST_PLOTTED = 6  # pairs of results; the table has them all
 

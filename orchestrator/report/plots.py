@@ -6,10 +6,10 @@ import numpy as np
 
 from orchestrator.analysis.comparison import Comparison
 from orchestrator.analysis.evaluation import EVO2, Estimate, Evaluation, Subset
+from orchestrator.phrasing import dollars
 from orchestrator.report.charts import Axis, Plot, lengths, linear
 from orchestrator.runs.costs import Cost
 from orchestrator.runs.results import Receipt
-from orchestrator.views.terminal import dollars
 
 MOST_SERIES = 6  # as many as the style sheet can tell apart
 _LEAST_REACH = 1e-4  # so that differences far inside the criteria do not fill the plot

@@ -6,8 +6,8 @@ from typing import Literal
 
 from orchestrator.analysis.comparison import Comparison
 from orchestrator.analysis.evaluation import Evaluation
+from orchestrator.phrasing import count, dollars
 from orchestrator.report.findings import Findings
-from orchestrator.views.terminal import count, dollars
 
 Tone = Literal["good", "mixed", "bad"]
 

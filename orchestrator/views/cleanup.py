@@ -6,7 +6,8 @@ from dataclasses import asdict
 from rich.console import Console
 
 from orchestrator.cleanup import Leftover, Survey
-from orchestrator.views.terminal import count, dollars, duration, say, show, table, warn
+from orchestrator.phrasing import count, dollars, duration
+from orchestrator.views.terminal import say, show, table, warn
 
 
 def as_json(found: Survey, stuck: dict[str, str], dry_run: bool) -> dict[str, object]:

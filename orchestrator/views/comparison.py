@@ -6,8 +6,9 @@ from dataclasses import asdict, fields
 from orchestrator.analysis.agreement import Agreement
 from orchestrator.analysis.comparison import Calls, Comparison
 from orchestrator.analysis.figures import scientific
+from orchestrator.phrasing import count
 from orchestrator.variants.calls import DAMAGING, TOLERATED
-from orchestrator.views.terminal import count, say, show, table
+from orchestrator.views.terminal import say, show, table
 
 MOST_LISTED = 25
 VERDICTS = {True: "met", False: "NOT MET", None: "skipped"}

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, fields
 from typing import TYPE_CHECKING
 
+from orchestrator.phrasing import dollars, duration
 from orchestrator.runs.costs import BILLED_PARTS, Cost
-from orchestrator.views.terminal import dollars, duration, say, show, table
+from orchestrator.views.terminal import say, show, table
 
 if TYPE_CHECKING:
     from orchestrator.runs.billing import Charge

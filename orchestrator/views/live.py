@@ -11,8 +11,9 @@ from rich.live import Live
 
 from orchestrator.lifecycle.conductor import Watcher
 from orchestrator.lifecycle.worker import Worker
+from orchestrator.phrasing import dollars, duration, moment, plain
 from orchestrator.planning.estimates import MEASURED_AFTER_SECONDS
-from orchestrator.views.terminal import dollars, duration, err, fit, moment, plain, table, warn
+from orchestrator.views.terminal import err, fit, table, warn
 
 HEADERS = ("Platform", "Phase", "Scored", "Time left", "So far")
 LINE_EVERY_SECONDS = 30

@@ -4,8 +4,9 @@ import time
 
 from rich.console import Console
 
+from orchestrator.phrasing import count, dollars, duration, moment
 from orchestrator.planning.plan import Plan, Quote
-from orchestrator.views.terminal import count, dollars, duration, moment, say, show, table
+from orchestrator.views.terminal import say, show, table
 
 
 def as_json(plan: Plan) -> dict[str, object]:
@@ -55,7 +56,7 @@ def back_by(plan: Plan) -> str:
 
 def _row(quote: Quote) -> tuple[str, ...]:
     machines = f"{quote.machines} x " if quote.machines > 1 else ""
-    gpu = quote.gpu or ("CPU" if quote.provider == "local" else "any")
+    gpu = quote.gpu or "any"
     figures = duration(quote.expected_seconds), dollars(quote.expected_usd), dollars(quote.most_usd)
     return (
         f"{quote.platform} {quote.precision}",

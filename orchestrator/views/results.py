@@ -4,9 +4,10 @@ import shlex
 from collections.abc import Iterator
 
 from orchestrator.execution import Finished
+from orchestrator.phrasing import count
 from orchestrator.runs.results import SCORES_FILE, Receipt
 from orchestrator.views.comparison import agreements_as_json, show_agreements
-from orchestrator.views.terminal import count, say, show, table, warn
+from orchestrator.views.terminal import say, show, table, warn
 
 VERDICTS = {True: "passed: ", False: "FAILED: ", None: ""}  # the summary says "unverified"
 

@@ -6,13 +6,14 @@ import textwrap
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, is_dataclass
-from datetime import datetime
 from typing import IO, Any, cast
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
+
+from orchestrator.phrasing import plain
 
 COLUMN_GAP = 3
 LONGEST_WHOLE_WORD = 40  # a run's folder; a URL may be folded
@@ -46,10 +47,6 @@ class _Commentary(Console):
 
 out = Console(markup=False, emoji=False, highlight=False)
 err = _Commentary(markup=False, emoji=False, highlight=False, stderr=True)
-
-
-def plain(text: object) -> str:
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", str(text))
 
 
 def say(text: object = "", style: str | None = None, console: Console = out) -> None:
@@ -108,30 +105,6 @@ def fit(grid: Table, width: int) -> None:
 
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=_jsonable), flush=True)
-
-
-def dollars(amount: float | None) -> str:
-    if amount is None:
-        return "unknown"
-    return (
-        f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.2g}".replace("e-0", "e-")
-    )
-
-
-def duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.0f} s"
-    if seconds < 6000:
-        return f"{seconds / 60:.0f} min"
-    return f"{seconds / 3600:.1f} h" if seconds < 72 * 3600 else f"{seconds / 86400:.0f} days"
-
-
-def moment(epoch: float) -> str:
-    return datetime.fromtimestamp(epoch).astimezone().strftime("%a %d %b %H:%M %Z")
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _jsonable(value: object) -> object:

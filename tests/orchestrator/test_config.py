@@ -36,7 +36,7 @@ def test_shipped_studies_load_and_survive_being_saved(name, tmp_path):
         ({"windw": 8}, "windw: unknown key; did you mean 'window'"),
         ({"window": 1001}, "window: .* multiple of 2"),
         ({"window": 2**21}, "window: .* 1048576"),
-        ({"precisions": ["fp64"]}, "precisions.0: .*'fast'"),
+        ({"precisions": ["fp64"]}, "precisions: 'fp64' is not one of 'fast'"),
         ({"max_cost": -1}, "max_cost"),
         ({"max_cost": float("nan")}, "max_cost: .*finite"),
         ({"threshold": 0.002}, "threshold is 0.002.*negative"),
@@ -112,6 +112,11 @@ def test_the_real_inputs_are_found_by_hash_and_prepared(data, tmp_path, name, va
         assert job_inputs.exon_bases(tmp_path) == 122 * 2 * 8192
         assert sum(json.loads((tmp_path / "exon-labels.json").read_text())) == 61
         assert (tmp_path / "exons.json").read_text().islower()
+
+
+def test_a_folder_is_not_taken_for_a_missing_file(tmp_path):
+    with pytest.raises(InputError, match="is a folder"):
+        locate(tmp_path)
 
 
 def test_another_machine_does_not_inherit_the_shipped_list_price(load):

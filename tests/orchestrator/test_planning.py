@@ -59,4 +59,7 @@ def test_a_bundle_depends_on_its_contents_alone(tmp_path):
 
 
 def test_a_rented_machine_must_use_its_gpu_for_a_real_model(tmp_path):
-    assert bundle.job_spec(loading.load("brca1"), tmp_path, "fast", [], rented=True).needs_gpu
+    named_alike = {"name": "demo", "architecture": "evo2_7b", "weights": {"seed": 1}}
+    for model, needs_gpu in (("evo2_7b", True), (named_alike, True), ("demo", False)):
+        study = loading.load("demo", {"model": model})
+        assert bundle.job_spec(study, tmp_path, "fast", [], rented=True).needs_gpu == needs_gpu
