@@ -63,10 +63,8 @@ class Model(Settings):
 
     @property
     def is_demo(self) -> bool:
-        """Tiny and random, so that any CPU will do."""
-        return isinstance(self.weights, Seeded) and self.architecture == shipped_architecture(
-            "demo"
-        )
+        """The shipped one, which any CPU can run, and not just a model of that name."""
+        return self == Model.model_validate(_by_name("demo"))
 
     @field_validator("architecture", mode="before", json_schema_input_type=str | dict[str, Any])
     @classmethod

@@ -14,9 +14,7 @@ import study
 from orchestrator.views import live
 from orchestrator.views.costs import show_charges
 from orchestrator.views.status import show_standings
-from orchestrator.views.terminal import say
-from orchestrator.views.terminal import show
-from orchestrator.views.terminal import table
+from orchestrator.views.terminal import say, show, table
 
 CHECKOUT = Path(__file__).parents[2]
 RUN = "results/20270102-120343-ed1a11-brca1"
