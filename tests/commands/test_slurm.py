@@ -73,6 +73,7 @@ def test_a_requeue_carries_on_and_a_cancel_keeps_the_scores(shell, slurm):
         slurm.requeue(task)
         [records] = Path("shared").glob("*/jobs/*/job/records.jsonl")
         before = records.read_text().count('"scores"')
+        time.sleep(1)  # in the queue, which must not be billed
         slurm.hurry(task)
         until(lambda: records.read_text().count('"scores"') > before)
         slurm("scancel", task)
