@@ -9,11 +9,10 @@ from orchestrator.config import demo, panel
 from orchestrator.config.sources import Source, locate
 from orchestrator.config.study import Study
 from orchestrator.errors import InputError
-from orchestrator.files import write_json, write_whole
+from orchestrator.files import write_json
 from orchestrator.variants.prepared import Prepared
 from workloads.job import EXONS_FILE, PROMPTS_FILE
 
-PREPARED_FILE = "prepared.json"
 EXON_LABELS_FILE = "exon-labels.json"
 
 
@@ -28,7 +27,7 @@ def gather(study: Study, folder: Path, shards: int) -> Prepared:
         write_json(folder / EXON_LABELS_FILE, labels)
     if study.panel:
         panel.unpack(study.panel, study, folder)
-    prepared = prepare(
+    return prepare(
         [locate(source) for source in study.variants],
         locate(study.reference),
         folder,
@@ -43,12 +42,6 @@ def gather(study: Study, folder: Path, shards: int) -> Prepared:
             every=study.every,
         ),
     )
-    write_whole(folder / PREPARED_FILE, prepared.model_dump_json(indent=2))
-    return prepared
-
-
-def read_prepared(folder: Path) -> Prepared:
-    return Prepared.model_validate_json((folder / PREPARED_FILE).read_bytes())
 
 
 def exon_bases(folder: Path) -> int:

@@ -11,7 +11,6 @@ from orchestrator import home
 from orchestrator.accounts import Accounts
 from orchestrator.config.study import Study
 from orchestrator.interruptions import STOP_SIGNALS, handling
-from orchestrator.jobs import job_inputs
 from orchestrator.jobs.assignment import Assignment
 from orchestrator.lifecycle.steps import step
 from orchestrator.lifecycle.worker import Crew, Worker
@@ -20,6 +19,7 @@ from orchestrator.runs.folder import Run
 from orchestrator.runs.history import Unit
 from orchestrator.runs.journal import Journal
 from orchestrator.starting import estimator
+from orchestrator.variants.store import load_manifest
 
 TICK_SECONDS = 0.2
 SIGNALS_TO_ABANDON = 3
@@ -31,7 +31,7 @@ Watcher = Callable[[Sequence[Worker], int], None]
 def record_wanted(run: Run, study: Study, journal: Journal, platforms: Sequence[str]) -> list[Unit]:
     """Puts on record that the user asks for these platforms' unfinished units."""
     home.remember_run(journal.history.run_id, run.folder)
-    shards = job_inputs.read_prepared(run.inputs).shards
+    shards = load_manifest(run.inputs).prepared.shards
     units = []
     for name in platforms:
         platform = study.platform(name)
@@ -49,7 +49,7 @@ def record_wanted(run: Run, study: Study, journal: Journal, platforms: Sequence[
 def make_workers(
     run: Run, study: Study, crew: Crew, units: Sequence[Unit], accounts: Accounts
 ) -> list[Worker]:
-    shards = job_inputs.read_prepared(run.inputs).shards
+    shards = load_manifest(run.inputs).prepared.shards
     estimates = estimator(study, run.inputs)
     workers = []
     for unit in units:

@@ -19,6 +19,7 @@ from orchestrator.runs.folder import RECEIPT_FILE, Run
 from orchestrator.runs.history import Attempt, History
 from orchestrator.runs.merge import Pulled
 from orchestrator.variants.output import write_scores
+from orchestrator.variants.store import load_manifest
 from workloads.job import runs_arcs_code
 from workloads.records import Record
 
@@ -68,7 +69,7 @@ def _write_workloads(
     results: Receipt = {"gates": [_fields(gate) for gate in pulled.kinds["gate"]]}
     scores = pulled.scores()
     if "scoring" in study.workloads:
-        prepared = job_inputs.read_prepared(run.inputs)
+        prepared = load_manifest(run.inputs).prepared
         if whole and (lacking := prepared.variants - len(scores)):
             raise StudyError(f"the records under attempts/ lack {lacking:,} of the scores")
         write_scores(run.inputs, scores, folder / SCORES_FILE, study.threshold, margin=study.margin)
