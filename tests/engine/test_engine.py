@@ -19,10 +19,18 @@ from workloads.evo2.seeded import SeededTensors
 WIDE = shipped("evo2_7b") | ONE_OF_EACH
 
 
+def mixed_site(prefix, suffix):
+    """A reference, a deletion, an SNV, an insertion and two changed bases."""
+    after = bases(suffix + 3, seed=8)
+    alleles = (b"A" + after, b"A" + after[3:], b"C" + after, b"AGG" + after, b"TN" + after[1:])
+    return Site(bases(prefix, seed=7), tuple(allele[:suffix] for allele in alleles))
+
+
 @pytest.mark.parametrize(("device", "precision"), ENGINES)
 def test_bits_do_not_depend_on_order_or_company(device, precision):
-    options, half = (DEMO, 150) if device == "cpu" else (WIDE, 4096)
+    options, half = (DEMO, 900) if device == "cpu" else (WIDE, 4096)
     sites = [site(half, half, 3), site(half, half - 9, 1, seed=2), site(77, half, 2, seed=4)]
+    sites += [mixed_site(half, half), site(half, 150, 2, seed=6)]
     together = scores(load_model(options, 1, precision, device), sites)
 
     alone = list(enumerate(Site(prefix, (each,)) for prefix, many in sites for each in many))
@@ -30,6 +38,38 @@ def test_bits_do_not_depend_on_order_or_company(device, precision):
     found = scores(load_model(options, 1, precision, device), [each for _, each in alone])
     assert found == [together[index] for index, _ in alone]
     assert len(set(together)) == len(together)
+
+
+@pytest.mark.parametrize(("device", "precision"), ENGINES)
+@pytest.mark.parametrize(("prefix", "chunk"), [(200, 1024), (0, 1024), (3, 50)])
+def test_shared_rows_are_those_of_an_unbroken_pass(device, precision, prefix, chunk):
+    """Row by row, as a mean would hide one wrong row at the edge of a variant's reach."""
+    network, windows = load_model(DEMO, 1, precision, device).network, mixed_site(prefix, 900)
+    network.operations.chunk = chunk
+
+    def rows(chunks):
+        for each in chunks:
+            network.log_probabilities(each)
+        return torch.cat([each.stream for each in chunks])
+
+    _, *branches = network.run(*windows, blocks=2)
+    for branch, suffix in zip(branches, windows.suffixes, strict=True):
+        (unbroken,) = network.run(windows.prefix + suffix, [], blocks=2)
+        worst = (rows(branch) - rows(unbroken)[prefix:]).abs().max()
+        assert worst < (5e-4 if precision == "fast" else 2e-6)
+
+
+def test_the_snvs_of_a_site_share_most_rows_of_the_first_two_blocks(monkeypatch):
+    model, rows = load_model(DEMO, 1, "fast", "cpu"), []
+    mlp = model.network.operations.mlp
+
+    def counting(stream, *rest):
+        rows.append(len(stream))
+        return mlp(stream, *rest)
+
+    monkeypatch.setattr(model.network.operations, "mlp", counting)
+    scores(model, [site(1000, 1000, alternates=3)])
+    assert sum(rows) == 2 * (2 * 1000 + 4 * 139) + 2 * (5 * 1000)
 
 
 def test_many_alternates_go_in_groups_with_the_same_bits(monkeypatch):

@@ -62,32 +62,31 @@ class Engine:
 
     @torch.inference_mode()
     def score_long(self, sequence: bytes) -> float:
-        tokens = self._tokens(sequence)
-        (chunks,) = self.network.run(tokens, [], len(self.network.weights.blocks))
-        return self._total(chunks, tokens)[0].item() / (len(sequence) - 1)
+        (chunks,) = self.network.run(sequence, [], len(self.network.weights.blocks))
+        return self._total(chunks, sequence)[0].item() / (len(sequence) - 1)
 
     @torch.inference_mode()
     def embed(self, sequence: bytes, block: int) -> NDArray[np.float32]:
         if not 0 <= block < (blocks := len(self.network.weights.blocks)):
             raise JobError(f"The model has blocks 0 to {blocks - 1}, so there is no block {block}.")
-        last = self.network.run(self._tokens(sequence), [], block + 1)[0][-1]
+        last = self.network.run(sequence, [], block + 1)[0][-1]
         self.network.log_probabilities(last)
         return last.stream[-1].cpu().numpy().copy()
 
     @torch.inference_mode()
     def _means(self, prefix: bytes, suffixes: Sequence[bytes]) -> Tensor:
-        first, *rest = map(self._tokens, (prefix, *suffixes))
-        trunk, *branches = self.network.run(first, rest, len(self.network.weights.blocks))
-        shared, after_prefix = self._total(trunk, first)
+        trunk, *branches = self.network.run(prefix, suffixes, len(self.network.weights.blocks))
+        shared, after_prefix = self._total(trunk, prefix)
         means = [
-            (shared + after_prefix[tokens[:1]] + self._total(branch, tokens)[0])
-            / (len(first) + len(tokens) - 1)
-            for branch, tokens in zip(branches, rest, strict=True)
+            (shared + after_prefix[suffix[0]] + self._total(branch, suffix)[0])
+            / (len(prefix) + len(suffix) - 1)
+            for branch, suffix in zip(branches, suffixes, strict=True)
         ]
         return torch.cat(means)
 
-    def _total(self, chunks: list[Chunk], tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def _total(self, chunks: list[Chunk], sequence: bytes) -> tuple[Tensor, Tensor]:
         """The summed log-probability of all but the first token, and the odds of what follows."""
+        tokens = self.network.tokens(sequence)
         total = tokens.new_zeros(1, dtype=torch.float64)
         predictions = total.new_zeros(1, VOCABULARY)  # nothing predicts a contig's first base
         for chunk in chunks:
@@ -101,10 +100,6 @@ class Engine:
         if index == 0 or self._device.type != "cuda":
             return nullcontext()
         return torch.cuda.stream(_side_stream(self._device))
-
-    def _tokens(self, sequence: bytes) -> Tensor:
-        tokens = torch.from_numpy(np.frombuffer(sequence, np.uint8).astype(np.int64))
-        return tokens.to(self._device, non_blocking=True)
 
 
 @cache  # every new stream would keep a cuBLAS workspace for good

@@ -7,8 +7,10 @@ suffixes, so a window's bits cannot depend on what is scored beside it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, takewhile
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +25,8 @@ from workloads.evo2.weights import (
     ShortFilter,
     Weights,
 )
+
+_WORTH_SHARING = 6  # openings in a suffix; below that the extra launches cost more
 
 
 @dataclass
@@ -47,23 +51,64 @@ class Network:
     operations: Operations
     head_operations: Operations  # float32-grade in either precision
 
-    def run(self, prefix: Tensor, suffixes: Sequence[Tensor], blocks: int) -> list[list[Chunk]]:
+    def run(self, prefix: bytes, suffixes: Sequence[bytes], blocks: int) -> list[list[Chunk]]:
         """The chunks of the prefix, then of each suffix, after the first `blocks` blocks."""
-        trunk = self._embed(prefix, 0)
-        branches = [self._embed(suffix, len(prefix)) for suffix in suffixes]
-        length = len(prefix) + max(map(len, suffixes), default=0)
-        for block in self.weights.blocks[:blocks]:
-            fork = self._advance(block, trunk, self._first_state(block.mixer, length))
-            for branch in branches:
-                self._advance(block, branch, fork)
-            del fork  # two blocks' keys and values need not fit at once
+        wanted = self.weights.blocks[:blocks]
+        stem = list(takewhile(_has_finite_reach, wanted))
+        trunk, *branches = self._run_stem(stem, prefix, suffixes)
+        self._run_blocks(wanted[len(stem) :], trunk, branches)
         return [trunk, *branches]
+
+    def tokens(self, sequence: bytes) -> Tensor:
+        tokens = torch.from_numpy(np.frombuffer(sequence, np.uint8).astype(np.int64))
+        return tokens.to(self.weights.embedding.device, non_blocking=True)
 
     def log_probabilities(self, chunk: Chunk) -> Tensor:
         """Of each next token. Also brings the chunk's stream up to date."""
         head, operations = self.weights.head, self.head_operations
         logits = operations.multiply(self._norm(operations, chunk, head), head.matrix)
         return (logits * head.matrix.scale).log_softmax(1)
+
+    def _run_stem(
+        self, stem: list[Block], prefix: bytes, suffixes: Sequence[bytes]
+    ) -> list[list[Chunk]]:
+        """In these blocks a suffix's first base reaches only a few rows, its opening.
+
+        The other rows come from a pass without that base, so a site's SNVs need one between them.
+        A suffix takes this route with or without company, which keeps its bits the same.
+        """
+        reach = 1 + sum(block.mixer.history for block in stem if isinstance(block.mixer, Hyena))
+        trunk, fork = self._embed(prefix, 0), len(prefix)
+        tails = {each: each[1:] for each in suffixes if stem and len(each) > _WORTH_SHARING * reach}
+        openings = [self._embed(each[:reach] if each in tails else each, fork) for each in suffixes]
+        self._run_blocks(stem, trunk, openings)
+        shared = {tail: self._embed(b"N" + tail, fork) for tail in dict.fromkeys(tails.values())}
+        for chunks in shared.values():
+            self._run_blocks(stem, chunks, [])
+        return [trunk] + [
+            self._overlay(opening, shared[tails[suffix]]) if suffix in tails else opening
+            for opening, suffix in zip(openings, suffixes, strict=True)
+        ]
+
+    def _overlay(self, opening: list[Chunk], whole: list[Chunk]) -> list[Chunk]:
+        """A copy of `whole` that begins with the opening's rows."""
+        for chunk in (*opening, *whole):
+            if chunk.update:  # any norm adds it to the stream
+                self._norm(self.operations, chunk, self.weights.head)
+        copies = [Chunk(chunk.start, chunk.stream.clone()) for chunk in whole]
+        for chunk, copy in zip(opening, copies, strict=False):
+            copy.stream[: len(chunk.stream)] = chunk.stream
+        return copies
+
+    def _run_blocks(
+        self, blocks: list[Block], trunk: list[Chunk], branches: list[list[Chunk]]
+    ) -> None:
+        length = max(chunk.start + len(chunk.stream) for chunk in chain(trunk, *branches))
+        for block in blocks:
+            fork = self._advance(block, trunk, self._first_state(block.mixer, length))
+            for branch in branches:
+                self._advance(block, branch, fork)
+            del fork  # two blocks' keys and values need not fit at once
 
     def _advance(self, block: Block, chunks: list[Chunk], state: State) -> State:
         operations, mixer = self.operations, block.mixer
@@ -112,8 +157,8 @@ class Network:
             torch.index_select(table, 0, chunk.tokens, out=rows[earlier:])
         return rows
 
-    def _embed(self, tokens: Tensor, start: int) -> list[Chunk]:
-        size = self.operations.chunk
+    def _embed(self, sequence: bytes, start: int) -> list[Chunk]:
+        tokens, size = self.tokens(sequence), self.operations.chunk
         pieces = {start + at: tokens[at : at + size] for at in range(0, len(tokens), size)}
         return [Chunk(at, self.weights.embedding[each], tokens=each) for at, each in pieces.items()]
 
@@ -133,3 +178,7 @@ class Network:
 
     def _rows(self, count: int, width: int) -> Tensor:
         return self.weights.embedding.new_empty(count, width, dtype=self.operations.product_dtype)
+
+
+def _has_finite_reach(block: Block) -> bool:
+    return isinstance(block.mixer, Hyena) and not isinstance(block.mixer.filter, LongFilter)
