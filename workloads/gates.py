@@ -173,7 +173,7 @@ class Gates:
     def _prompts(self) -> list[bytes]:
         path = self.folder / PROMPTS_FILE
         if self.checkpoint.mean_loss is None and not path.exists():  # then any sequence will do
-            return [generated_sequence(1024)]
+            return [generated_sequence(2048)]
         return [prompt.encode() for prompt in json.loads(path.read_text())]
 
     @cached_property

@@ -7,8 +7,8 @@ phase    name: weights, gates, scoring, exons, memory or repeat; it lasts until 
 weights  name, sha256 (null if generated)
 gate     name, passed (null: nothing to check against), summary, model, worker (one a GPU),
          and its own measurements
-scores   ids, ref, alt (parallel lists), windows (distinct windows behind them), tokens (computed);
-         the lists are empty while `references_first` scores the references
+scores   ids, ref, alt (parallel lists), windows (distinct windows behind them), tokens (a shared
+         prefix's count once); the lists are empty while `references_first` scores the references
 exon     index, probability, embedding (base64 of little-endian float32)
 memory   length, fits, peak_gib (null on a CPU), seconds
 repeat   as scores, from a fresh process

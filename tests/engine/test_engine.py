@@ -48,9 +48,7 @@ def test_shared_rows_are_those_of_an_unbroken_pass(device, precision, prefix, ch
     network.operations.chunk = chunk
 
     def rows(chunks):
-        for each in chunks:
-            network.log_probabilities(each)
-        return torch.cat([each.stream for each in chunks])
+        return torch.cat([network.settled(each) for each in chunks])
 
     _, *branches = network.run(*windows, blocks=2)
     for branch, suffix in zip(branches, windows.suffixes, strict=True):
@@ -59,7 +57,9 @@ def test_shared_rows_are_those_of_an_unbroken_pass(device, precision, prefix, ch
         assert worst < (5e-4 if precision == "fast" else 2e-6)
 
 
-def test_the_snvs_of_a_site_share_most_rows_of_the_first_two_blocks(monkeypatch):
+@pytest.mark.parametrize("windows", [1, 4])
+def test_snvs_share_most_rows_of_the_first_two_blocks(monkeypatch, windows):
+    """A window alone goes the same way, or on a GPU its bits could depend on its company."""
     model, rows = load_model(DEMO, 1, "fast", "cpu"), []
     mlp = model.network.operations.mlp
 
@@ -68,8 +68,8 @@ def test_the_snvs_of_a_site_share_most_rows_of_the_first_two_blocks(monkeypatch)
         return mlp(stream, *rest)
 
     monkeypatch.setattr(model.network.operations, "mlp", counting)
-    scores(model, [site(1000, 1000, alternates=3)])
-    assert sum(rows) == 2 * (2 * 1000 + 4 * 139) + 2 * (5 * 1000)
+    scores(model, [site(1000, 1000, alternates=windows - 1)])
+    assert sum(rows) == 2 * (2 * 1000 + windows * 139) + 2 * (1 + windows) * 1000
 
 
 def test_many_alternates_go_in_groups_with_the_same_bits(monkeypatch):

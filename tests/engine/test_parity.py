@@ -47,6 +47,7 @@ def test_vtx_gives_the_same_from_the_same_file(tmp_path, options, extreme, devic
     arcs = load_model(options, tmp_path / "m.pt", "arc-fp32", "cpu")
 
     sites = [site(300, 211, alternates=2), site(1, 140), site(140, 1), Site(b"", (bases(150),))]
+    sites.append(site(20, 850))  # long enough to share rows
     tolerance = 3e-4 if precision == "fast" else 2e-6
     assert scores(ours, sites) == pytest.approx(scores(arcs, sites), abs=tolerance)
     for block in range(4):

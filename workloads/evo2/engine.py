@@ -70,8 +70,7 @@ class Engine:
         if not 0 <= block < (blocks := len(self.network.weights.blocks)):
             raise JobError(f"The model has blocks 0 to {blocks - 1}, so there is no block {block}.")
         last = self.network.run(sequence, [], block + 1)[0][-1]
-        self.network.log_probabilities(last)
-        return last.stream[-1].cpu().numpy().copy()
+        return self.network.settled(last)[-1].cpu().numpy().copy()
 
     @torch.inference_mode()
     def _means(self, prefix: bytes, suffixes: Sequence[bytes]) -> Tensor:

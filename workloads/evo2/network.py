@@ -1,8 +1,8 @@
 """Evo 2's structure, written once for every device and precision.
 
 A window is a prefix and one of several suffixes, each cut into chunks. A block runs over the prefix
-once, and over each suffix from the state that the prefix left. No operation ever sees rows of two
-suffixes, so a window's bits cannot depend on what is scored beside it.
+once, and over each suffix from the state that the prefix left. The operations behind a window, and
+their shapes, follow from that window alone, so its bits cannot depend on what is scored beside it.
 """
 
 from collections.abc import Sequence
@@ -52,7 +52,7 @@ class Network:
     head_operations: Operations  # float32-grade in either precision
 
     def run(self, prefix: bytes, suffixes: Sequence[bytes], blocks: int) -> list[list[Chunk]]:
-        """The chunks of the prefix, then of each suffix, after the first `blocks` blocks."""
+        """The chunks of the prefix, then of each equally long suffix, after `blocks` blocks."""
         wanted = self.weights.blocks[:blocks]
         stem = list(takewhile(_has_finite_reach, wanted))
         trunk, *branches = self._run_stem(stem, prefix, suffixes)
@@ -60,11 +60,18 @@ class Network:
         return [trunk, *branches]
 
     def tokens(self, sequence: bytes) -> Tensor:
-        tokens = torch.from_numpy(np.frombuffer(sequence, np.uint8).astype(np.int64))
-        return tokens.to(self.weights.embedding.device, non_blocking=True)
+        # Sent as bytes, since CUDA may wait for the GPU before a copy of over 64 KiB.
+        tokens = torch.from_numpy(np.frombuffer(sequence, np.uint8).copy())
+        return tokens.to(self.weights.embedding.device, non_blocking=True).long()
+
+    def settled(self, chunk: Chunk) -> Tensor:
+        """The chunk's stream, with no update left to add."""
+        if chunk.update:
+            self._norm(self.operations, chunk, self.weights.head)
+        return chunk.stream
 
     def log_probabilities(self, chunk: Chunk) -> Tensor:
-        """Of each next token. Also brings the chunk's stream up to date."""
+        """Of each next token."""
         head, operations = self.weights.head, self.head_operations
         logits = operations.multiply(self._norm(operations, chunk, head), head.matrix)
         return (logits * head.matrix.scale).log_softmax(1)
@@ -72,32 +79,28 @@ class Network:
     def _run_stem(
         self, stem: list[Block], prefix: bytes, suffixes: Sequence[bytes]
     ) -> list[list[Chunk]]:
-        """In these blocks a suffix's first base reaches only a few rows, its opening.
+        """In these blocks a suffix's first base reaches only its opening rows.
 
-        The other rows come from a pass without that base, so a site's SNVs need one between them.
-        A suffix takes this route with or without company, which keeps its bits the same.
+        The later rows come from a pass with a placeholder for that base, which SNVs have in common.
         """
         reach = 1 + sum(block.mixer.history for block in stem if isinstance(block.mixer, Hyena))
-        trunk, fork = self._embed(prefix, 0), len(prefix)
-        tails = {each: each[1:] for each in suffixes if stem and len(each) > _WORTH_SHARING * reach}
-        openings = [self._embed(each[:reach] if each in tails else each, fork) for each in suffixes]
+        sharing = stem and all(len(suffix) > _WORTH_SHARING * reach for suffix in suffixes)
+        trunk, start = self._embed(prefix, 0), len(prefix)
+        openings = [self._embed(each[:reach] if sharing else each, start) for each in suffixes]
         self._run_blocks(stem, trunk, openings)
-        shared = {tail: self._embed(b"N" + tail, fork) for tail in dict.fromkeys(tails.values())}
+        if not sharing:
+            return [trunk, *openings]
+        tails = [suffix[1:] for suffix in suffixes]
+        shared = {tail: self._embed(b"N" + tail, start) for tail in dict.fromkeys(tails)}
         for chunks in shared.values():
             self._run_blocks(stem, chunks, [])
-        return [trunk] + [
-            self._overlay(opening, shared[tails[suffix]]) if suffix in tails else opening
-            for opening, suffix in zip(openings, suffixes, strict=True)
-        ]
+        return [trunk, *map(self._overlay, openings, [shared[tail] for tail in tails])]
 
     def _overlay(self, opening: list[Chunk], whole: list[Chunk]) -> list[Chunk]:
         """A copy of `whole` that begins with the opening's rows."""
-        for chunk in (*opening, *whole):
-            if chunk.update:  # any norm adds it to the stream
-                self._norm(self.operations, chunk, self.weights.head)
-        copies = [Chunk(chunk.start, chunk.stream.clone()) for chunk in whole]
+        copies = [Chunk(chunk.start, self.settled(chunk).clone()) for chunk in whole]
         for chunk, copy in zip(opening, copies, strict=False):
-            copy.stream[: len(chunk.stream)] = chunk.stream
+            copy.stream[: len(chunk.stream)] = self.settled(chunk)
         return copies
 
     def _run_blocks(
