@@ -46,4 +46,10 @@ def test_memory_of_a_pass_is_never_underestimated(precision, length, measured):
 
 def test_a_fast_job_leaves_room_for_its_check_in_precise():
     fast, precise = (footprint.scoring_gib(EVO2_7B, each, 8192) for each in ("fast", "precise"))
-    assert 14.05 < precise <= fast < 21
+    assert 16 < precise <= fast < 21
+
+
+@pytest.mark.parametrize("precision", ["fast", "arc-bf16"])
+def test_a_short_window_leaves_room_for_the_gates(precision):
+    longest_prompt = footprint.long_pass_gib(EVO2_7B, precision, 7616)
+    assert footprint.scoring_gib(EVO2_7B, precision, 2) >= longest_prompt

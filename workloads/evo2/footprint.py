@@ -9,6 +9,7 @@ from workloads.job import Precision, runs_arcs_code
 GPU_CHUNK = 8192  # rows at a time
 
 _GIB = 2**30
+_GATE_WINDOW = 8192  # holds the longest of Arc's test sequences
 
 # Operations a second that explain the time of all but attention, and of attention.
 # `arc-fp8` and `arc-fp32` are rough: they rest on speeds at one window.
@@ -28,16 +29,19 @@ def sites_at_once(window: int) -> int:
 
 def suffixes_at_once(length: int) -> int:
     """Bounds the memory of a site with many alternates. Each group repeats the prefix."""
-    return max(4, 65536 // length)
+    return max(4, 32768 // length)
 
 
 def scoring_gib(architecture: Architecture, precision: Precision, window: int) -> float:
-    """Peak memory of a job whose sites have up to three alternates, gates included."""
+    """Peak memory of a job, gates included, however many alternates its sites have."""
     if runs_arcs_code(precision):
-        return _arc_gib(architecture, precision, window)
+        return _arc_gib(architecture, precision, max(window, _GATE_WINDOW))
     # A `fast` job checks a few of its variants in `precise`, which takes more.
-    site = _pass_bytes(architecture, "precise", window, rows=5 * window // 2, longest=window // 2)
-    return (2 * architecture.parameters + sites_at_once(window) * site) / _GIB
+    half = window // 2
+    rows = half * (1 + suffixes_at_once(half))
+    site = _pass_bytes(architecture, "precise", window, rows, longest=half)
+    scoring = (2 * architecture.parameters + sites_at_once(window) * site) / _GIB
+    return max(scoring, long_pass_gib(architecture, precision, _GATE_WINDOW))
 
 
 def long_pass_gib(architecture: Architecture, precision: Precision, length: int) -> float:
