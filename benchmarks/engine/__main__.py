@@ -1,4 +1,4 @@
-"""python -m benchmarks.engine CASE..."""
+"""python -m benchmarks.engine CASE... Exits with 1 if a case fails or misses a target."""
 
 import argparse
 import sys
@@ -46,7 +46,8 @@ def main() -> int:
         except Exception:  # the GPU is paid for, so the other cases still run
             traceback.print_exc()
             failed = True
-    return int(failed)
+    bench.report("targets", missed=bench.missed)
+    return int(failed or bool(bench.missed))
 
 
 if __name__ == "__main__":

@@ -13,11 +13,18 @@ _CODES = ("arc-bf16", "precise", "fast")
 
 
 def error(bench: Bench) -> None:
-    _errors(bench, bench.accuracy_sites, "seeded")
+    errors = _errors(bench, bench.accuracy_sites, "seeded")
+    medians = {code: float(np.median(each)) for code, each in errors.items()}
+    bench.target("error, arc-bf16 over fast", medians["arc-bf16"] / medians["fast"], least=50)
+    bench.target("error, precise", medians["precise"], most=3e-7)
 
 
 def extreme(bench: Bench) -> None:
-    _errors(bench, min(bench.accuracy_sites, 8), "extreme")
+    """With the limits that the two parity models have."""
+    errors = _errors(bench, min(bench.accuracy_sites, 8), "extreme")
+    bench.target("extreme, fast median", float(np.median(errors["fast"])), most=2e-5)
+    bench.target("extreme, fast worst", errors["fast"].max(), most=1e-4)
+    bench.target("extreme, precise worst", errors["precise"].max(), most=5e-7)
 
 
 def drift(bench: Bench) -> None:
@@ -39,13 +46,16 @@ def drift(bench: Bench) -> None:
         )
 
 
-def _errors(bench: Bench, sites: int, weights: str) -> None:
+def _errors(bench: Bench, sites: int, weights: str) -> dict[str, NDArray[np.float64]]:
     span, window = bench.sites(sites), bench.accuracy_window
     expected = np.array(bench.reference(sites, weights))
     bench.report(f"{weights} deltas", variants=len(expected), median_size=np.median(abs(expected)))
-    for code in _CODES:
-        errors = abs(bench.score(code, span, window, weights).deltas - expected)
-        bench.report(f"{weights} error, {code}", median=np.median(errors), worst=max(errors))
+    errors = {
+        code: abs(bench.score(code, span, window, weights).deltas - expected) for code in _CODES
+    }
+    for code, each in errors.items():
+        bench.report(f"{weights} error, {code}", median=np.median(each), worst=max(each))
+    return errors
 
 
 def _ranks(values: NDArray[np.float64]) -> NDArray[np.float64]:

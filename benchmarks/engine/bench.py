@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import random
 import time
 from collections.abc import Callable
@@ -50,6 +51,7 @@ class Bench:
     cache: Path
     accuracy_window: int = WINDOW
     accuracy_sites: int = SITES
+    missed: list[str] = field(default_factory=list)
     _loaded: dict[tuple[str, str], Any] = field(default_factory=dict)
     _runs: dict[object, Run] = field(default_factory=dict)
 
@@ -59,6 +61,15 @@ class Bench:
             for name, value in figures.items()
         )
         print(f"{what}: {' '.join(shown)}", flush=True)
+
+    def target(
+        self, what: str, value: float, least: float = -math.inf, most: float = math.inf
+    ) -> None:
+        """The targets are for the 7B on an H100, with the default window and sites."""
+        met = least <= value <= most
+        self.report(f"target, {what}", value=value, least=least, most=most, met=met)
+        if not met:
+            self.missed.append(what)
 
     def tensors(self, weights: str = "seeded") -> Tensors:
         architecture = Architecture.from_arc(self.options)
@@ -87,15 +98,15 @@ class Bench:
         ]
         return Span(self.sequence, [Variant(at, *each) for at, each in enumerate(alleles)])
 
-    def lone_variants(self, count: int) -> Span:
-        """SNVs, with a deletion and an insertion in every four."""
+    def lone_variants(self, count: int, snvs: bool = True) -> Span:
+        """Deletions and insertions in turn, with an SNV before each unless told otherwise."""
         variants = []
         for index, offset in enumerate(self._offsets(count)):
             base, run = self.sequence[offset], self.sequence[offset : offset + 2 + index]
             snv = (base, "C" if base == "A" else "A")
-            variants.append(
-                Variant(index, offset, *(snv, (run, base), snv, (base, run))[index % 4])
-            )
+            deletion, insertion = (run, base), (base, run)
+            alleles = (snv, deletion, snv, insertion) if snvs else (deletion, insertion)
+            variants.append(Variant(index, offset, *alleles[index % len(alleles)]))
         return Span(self.sequence, variants)
 
     def job(self, folder: Path, code: str, span: Span, **changes: Any) -> JobSpec:

@@ -23,6 +23,7 @@ from workloads.job import ASSETS_FOLDER, Checkpoint, Weights
 from workloads.memory import run_memory
 from workloads.records import RECORDS_FILE
 from workloads.scoring import run_scoring
+from workloads.spans import Span, Variant
 
 
 def memory(bench: Bench) -> None:
@@ -32,7 +33,7 @@ def memory(bench: Bench) -> None:
     for code in ("precise", "fast"):
         with _capped(21), TemporaryDirectory() as name:
             folder, model = Path(name), bench.model(code)
-            spec = bench.job(folder, code, bench.sites(2))
+            spec = bench.job(folder, code, _crowded(bench.sites(2)))
             gates = Gates(model, spec.checkpoint, spec, folder, on_gpu=True)
             gates.check_losses()
             gates.check_variants()
@@ -83,7 +84,16 @@ def startup(bench: Bench) -> None:
         phases = list(records.read(folder / RECORDS_FILE, "phase"))
         first = next(records.read(folder / RECORDS_FILE, "scores"))
     seconds = {one["name"]: two["time"] - one["time"] for one, two in pairwise([*phases, first])}
-    bench.report("startup", to_first_score=first["time"] - started, **seconds)
+    bench.report("startup", **seconds)
+    bench.target("seconds to the first score", first["time"] - started, most=45)
+
+
+def _crowded(span: Span) -> Span:
+    """Eight deletions at each site too, so that it fills a group of suffixes and starts another."""
+    alleles = [variant[1:] for variant in span.variants]
+    for at in {variant.offset for variant in span.variants}:
+        alleles += [(at, span.sequence[at : at + size], span.sequence[at]) for size in range(2, 10)]
+    return Span(span.sequence, [Variant(id_, *each) for id_, each in enumerate(sorted(alleles))])
 
 
 def _long_pass(bench: Bench, code: str, length: int) -> None:
@@ -99,6 +109,7 @@ def _long_pass(bench: Bench, code: str, length: int) -> None:
             Architecture.from_arc(bench.options), spec.precision, length
         ),
     )
+    bench.target(f"pass of {length}, {code} fits", record["fits"], least=True)
 
 
 def _reserved_gib() -> float:

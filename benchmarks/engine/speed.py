@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from torch.profiler import ProfilerActivity, profile
 
@@ -15,51 +16,53 @@ from workloads.job import EXONS_FILE
 from workloads.windows import cut_loci, generated_sequence
 
 # By window: how many sites to score, and the batch sizes that Arc's code may choose from.
-_OTHER_WINDOWS = {1000: (32, (8, 32)), 2048: (16, (4, 16)), 32768: (2, (1, 2))}
-_EXON_POSITIONS, _EXON_BATCHES = 8, (1, 4)
+_OTHER_WINDOWS = {1000: (32, (2, 4, 8, 16, 32)), 2048: (16, (1, 2, 4, 8, 16)), 32768: (2, (1, 2))}
+_EXON_POSITIONS, _EXON_BATCHES = 8, (1, 2, 4)
+_ARC_CODES = ("arc-bf16", "arc-kernels")
+
+
+class _Best(NamedTuple):
+    windows_per_second: float
+    batch: int
+    code: str
 
 
 def sites(bench: Bench) -> None:
-    arc = bench.score("arc-bf16", bench.sites(7))
-    arc_kernels = bench.score("arc-kernels", bench.sites(5))
-    for code, run in (("arc-bf16", arc), ("arc-kernels", arc_kernels)):
-        bench.report(f"sites, {code}", windows_per_second=run.windows_per_second)
-    for code, count in (("precise", 7), ("fast", 24)):
-        run = bench.score(code, bench.sites(count))
-        bench.report(
-            f"sites, {code}",
-            windows_per_second=run.windows_per_second,
-            tokens_per_second=run.tokens_per_second,
-            times_arc=run.windows_per_second / arc.windows_per_second,
-            times_arc_kernels=run.windows_per_second / arc_kernels.windows_per_second,
-        )
+    counts = {"arc-bf16": 7, "arc-kernels": 5, "precise": 7, "fast": 24}
+    rates = {}
+    for code, count in counts.items():
+        _, rates[code], tokens = bench.score(code, bench.sites(count))
+        bench.report(f"sites, {code}", windows_per_second=rates[code], tokens_per_second=tokens)
+    for ours, arcs, least in (
+        ("fast", "arc-bf16", 3.1),
+        ("fast", "arc-kernels", 2.6),
+        ("precise", "arc-bf16", 1.4),
+    ):
+        bench.target(f"sites, {ours} over {arcs}", rates[ours] / rates[arcs], least)
 
 
 def lone(bench: Bench) -> None:
-    ours = bench.score("fast", bench.lone_variants(24)).windows_per_second
-    arc = bench.score("arc-bf16", bench.lone_variants(4)).windows_per_second
-    bench.report("lone variants", fast=ours, arc=arc, times_arc=ours / arc)
+    arc = bench.score("arc-bf16", bench.lone_variants(8)).windows_per_second
+    for name, snvs in (("lone SNVs and indels", True), ("lone indels", False)):
+        _, ours, tokens = bench.score("fast", bench.lone_variants(24, snvs))
+        bench.report(name, fast=ours, tokens_per_second=tokens, arc=arc)
+        bench.target(f"{name}, fast over arc-bf16", ours / arc, least=2.5)
 
 
 def windows(bench: Bench) -> None:
     arc = {
-        window: _best_rate(bench.model("arc-kernels").score_batch, window, batches)
+        (code, window): _best(bench.model(code).score_batch, code, window, batches)
+        for code in _ARC_CODES
         for window, (_, batches) in _OTHER_WINDOWS.items()
     }
     for window, (count, _) in _OTHER_WINDOWS.items():
-        run = bench.score("fast", bench.sites(count), window)
-        alone = bench.score("fast", bench.lone_variants(count), window)
-        rate, batch = arc[window]
-        bench.report(
-            f"window {window}",
-            sites=run.windows_per_second,
-            lone=alone.windows_per_second,
-            tokens_per_second=run.tokens_per_second,
-            arc_kernels=rate,
-            arc_batch=batch,
-            sites_times_arc=run.windows_per_second / rate,
-            lone_times_arc=alone.windows_per_second / rate,
-        )
+        best = max(arc[code, window] for code in _ARC_CODES)
+        bench.report(f"window {window}, Arc's best", **best._asdict())
+        for kind, span in (("sites", bench.sites(count)), ("lone", bench.lone_variants(count))):
+            name = f"window {window}, {kind}"
+            _, ours, tokens = bench.score("fast", span, window)
+            bench.report(name, fast=ours, tokens_per_second=tokens)
+            bench.target(f"{name}, fast over Arc's best", ours / best.windows_per_second, least=1.5)
 
 
 def exons(bench: Bench) -> None:
@@ -73,9 +76,13 @@ def exons(bench: Bench) -> None:
         ours = len(strands) / timed(
             lambda: run_exons(bench.model("fast"), classifier, block, "fast", Path(name))
         )
-    embed = partial(bench.model("arc-kernels").embed_batch, block=block)
-    arc, batch = _best_rate(embed, WINDOW, _EXON_BATCHES)
-    bench.report("exons", fast=ours, arc_kernels=arc, arc_batch=batch, times_arc=ours / arc)
+    best = max(
+        _best(partial(bench.model(code).embed_batch, block=block), code, WINDOW, _EXON_BATCHES)
+        for code in _ARC_CODES
+    )
+    bench.report("exons, Arc's best", **best._asdict())
+    bench.report("exons", fast=ours)
+    bench.target("exons, fast over Arc's best", ours / best.windows_per_second, least=1.5)
 
 
 def kernels(bench: Bench) -> None:
@@ -99,12 +106,13 @@ def _group(kernel: str) -> str:
     return kernel if kernel.isidentifier() and not kernel.startswith("cu") else "other"
 
 
-def _best_rate(
-    compute: Callable[[list[bytes]], object], window: int, batches: tuple[int, ...]
-) -> tuple[float, int]:
-    """Windows a second at the best batch size, and that size."""
+def _best(
+    compute: Callable[[list[bytes]], object], code: str, window: int, batches: tuple[int, ...]
+) -> _Best:
+    """Favours Arc's code: it gets the better of two runs, and writes no records."""
     rates = []
     for size in batches:
         batch = [generated_sequence(window, seed) for seed in range(size)]
-        rates.append((size / min(timed(partial(compute, batch)) for _ in range(2)), size))
+        seconds = min(timed(partial(compute, batch)) for _ in range(2))
+        rates.append(_Best(size / seconds, size, code))
     return max(rates)
