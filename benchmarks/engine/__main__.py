@@ -40,7 +40,8 @@ def main() -> int:
     bench = Bench(options, where, sequence, arguments.cache, arguments.window, arguments.sites)
     bench.report("host", **{key: device.describe()[key] for key in ("gpu", "torch", "cuda")})
     failed = False
-    for name in arguments.cases:
+    # The profiler slows every later launch in its process, so `kernels` goes last.
+    for name in sorted(arguments.cases, key=lambda name: name == "kernels"):
         try:
             bench.report(f"{name} took", seconds=round(timed(partial(CASES[name], bench))))
         except Exception:  # the GPU is paid for, so the other cases still run

@@ -90,10 +90,10 @@ class Bench:
         device.release_memory()
 
     def sites(self, count: int) -> Span:
-        """Three alternates at each, as in the BRCA1 table. Always the first of the same SITES."""
+        """Three alternates at each, as in the BRCA1 table. Up to SITES, always the same ones."""
         alleles = [
             (offset, self.sequence[offset], alt)
-            for offset in self._offsets(SITES)[:count]
+            for offset in self._offsets(max(SITES, count))[:count]
             for alt in "ACGT".replace(self.sequence[offset], "")
         ]
         return Span(self.sequence, [Variant(at, *each) for at, each in enumerate(alleles)])

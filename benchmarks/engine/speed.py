@@ -16,7 +16,12 @@ from workloads.job import EXONS_FILE
 from workloads.windows import cut_loci, generated_sequence
 
 # By window: how many sites to score, and the batch sizes that Arc's code may choose from.
-_OTHER_WINDOWS = {1000: (32, (2, 4, 8, 16, 32)), 2048: (16, (1, 2, 4, 8, 16)), 32768: (2, (1, 2))}
+_OTHER_WINDOWS = {
+    256: (160, (16, 32, 64)),
+    1000: (96, (2, 4, 8, 16, 32)),
+    2048: (16, (1, 2, 4, 8, 16)),
+    32768: (2, (1, 2)),
+}
 _EXON_POSITIONS, _EXON_BATCHES = 8, (1, 2, 4)
 _ARC_CODES = ("arc-bf16", "arc-kernels")
 
@@ -61,8 +66,10 @@ def windows(bench: Bench) -> None:
         for kind, span in (("sites", bench.sites(count)), ("lone", bench.lone_variants(count))):
             name = f"window {window}, {kind}"
             _, ours, tokens = bench.score("fast", span, window)
-            bench.report(name, fast=ours, tokens_per_second=tokens)
-            bench.target(f"{name}, fast over Arc's best", ours / best.windows_per_second, least=1.5)
+            times = ours / best.windows_per_second
+            bench.report(name, fast=ours, tokens_per_second=tokens, times_arc=times)
+            if window >= 1000:
+                bench.target(f"{name}, fast over Arc's best", times, least=1.5)
 
 
 def exons(bench: Bench) -> None:

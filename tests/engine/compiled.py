@@ -51,8 +51,9 @@ def compile_kernels(capability, lengths, names=()):
     for split in (False, True):
         body, head = (Kernels(each, divmod(capability, 10), compile_only) for each in (split, True))
         network = Network(weights, body, head)
-        for prefix, suffix in lengths:
-            network.log_probabilities(network.run(bytes(prefix), [bytes(suffix)], blocks=4)[1][0])
+        for pair in lengths:
+            prefix, suffix = (torch.empty(each, dtype=torch.long, device="meta") for each in pair)
+            network.log_probabilities(network.run(4, prefix, [suffix], [0])[1][0])
     return list(compiled.values())
 
 

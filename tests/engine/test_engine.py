@@ -44,15 +44,16 @@ def test_bits_do_not_depend_on_order_or_company(device, precision):
 @pytest.mark.parametrize(("prefix", "chunk"), [(200, 1024), (0, 1024), (3, 50)])
 def test_shared_rows_are_those_of_an_unbroken_pass(device, precision, prefix, chunk):
     """Row by row, as a mean would hide one wrong row at the edge of a variant's reach."""
-    network, windows = load_model(DEMO, 1, precision, device).network, mixed_site(prefix, 900)
+    model, windows = load_model(DEMO, 1, precision, device), mixed_site(prefix, 900)
+    network, (first, *rest) = model.network, map(model._tokens, (windows.prefix, *windows.suffixes))
     network.operations.chunk = chunk
 
     def rows(chunks):
         return torch.cat([network.settled(each) for each in chunks])
 
-    _, *branches = network.run(*windows, blocks=2)
-    for branch, suffix in zip(branches, windows.suffixes, strict=True):
-        (unbroken,) = network.run(windows.prefix + suffix, [], blocks=2)
+    _, *branches = network.run(2, first, rest, tails=(0, 1, 0, 3, 4))
+    for branch, suffix in zip(branches, rest, strict=True):
+        (unbroken,) = network.run(2, torch.cat([first, suffix]))
         worst = (rows(branch) - rows(unbroken)[prefix:]).abs().max()
         assert worst < (5e-4 if precision == "fast" else 2e-6)
 
@@ -70,6 +71,24 @@ def test_snvs_share_most_rows_of_the_first_two_blocks(monkeypatch, windows):
     monkeypatch.setattr(model.network.operations, "mlp", counting)
     scores(model, [site(1000, 1000, alternates=windows - 1)])
     assert sum(rows) == 2 * (2 * 1000 + windows * 139) + 2 * (1 + windows) * 1000
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["fast", "precise"])
+def test_replayed_graphs_give_the_same_bits(monkeypatch, precision):
+    """More shapes than a lane keeps graphs for, in any order, and each time with new bases."""
+    model, replayed = load_model(WIDE, 1, precision, "cuda"), []
+    shapes = [(500, 500, 3), (500, 500, 1), (0, 77, 1), (300, 900, 2), (9, 1, 1)]
+    shapes += [(prefix, 130, 1) for prefix in range(1, 15)]
+    sites = [site(*shape, seed=seed) for seed, shape in enumerate(shapes * 8)]
+    sites += [mixed_site(300, 900), site(300, 900, 4)] * 8
+    random.Random(0).shuffle(sites)
+    expected = [score for each in sites for score in scores(model, [each])]
+
+    replay = torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda at: replayed.append(replay(at)))
+    assert scores(model, sites) == expected
+    assert len(replayed) > len(sites) / 2
 
 
 def test_many_alternates_go_in_groups_with_the_same_bits(monkeypatch):

@@ -2,8 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cache
+from functools import partial
 
 import numpy as np
 import torch
@@ -14,16 +13,20 @@ from workloads.errors import JobError
 from workloads.evo2.architecture import VOCABULARY
 from workloads.evo2.footprint import sites_at_once, suffixes_at_once
 from workloads.evo2.interface import Site
+from workloads.evo2.lanes import Download, Lane
 from workloads.evo2.network import Chunk, Network
 from workloads.evo2.operations import Operations
 from workloads.evo2.weights import Weights
 from workloads.windows import generated_sequence
+
+_LONGEST_REPLAYED = 1536  # in longer windows, Python launches kernels faster than an H100 runs them
 
 
 class Engine:
     def __init__(self, network: Network) -> None:
         self.network = network
         self._device = network.weights.embedding.device
+        self._blocks = len(network.weights.blocks)
 
     @classmethod
     def create(cls, weights: Weights, precision: str) -> "Engine":
@@ -41,7 +44,7 @@ class Engine:
         engine = cls(Network(weights, body, Kernels(True, capability, launcher)))
         with launcher.compiling():
             engine.score_long(b"ACGT")
-        # This also waits for the GPU, so that the side stream finds the weights ready.
+        # This also waits for the GPU, so that the lanes find the weights ready.
         body.calibrate(lambda: engine.score_long(generated_sequence(256)))
         return engine
 
@@ -49,43 +52,58 @@ class Engine:
         return self.create(self.network.weights, precision)
 
     def score(self, sites: Iterable[Site]) -> Iterator[list[float]]:
+        lanes = [Lane(self._device, index) for index in range(2)]
         # One site stays queued on the GPU while the caller handles the one before it.
-        queued: deque[_Download] = deque()
+        queued: deque[Download] = deque()
         for index, (prefix, suffixes) in enumerate(sites):
+            lane = lanes[index % sites_at_once(len(prefix) + len(suffixes[0]))]
             step = suffixes_at_once(len(suffixes[0]))
             groups = [suffixes[at : at + step] for at in range(0, len(suffixes), step)]
-            with self._lane(index % sites_at_once(len(prefix) + len(suffixes[0]))):
-                queued.append(_Download(torch.cat([self._means(prefix, each) for each in groups])))
+            with lane.entered():
+                means = [self._start(lane, prefix, group) for group in groups]
+                queued.append(Download(torch.cat(means)))
             if len(queued) > 1:
                 yield queued.popleft().wait()
         yield from (download.wait() for download in queued)
 
     @torch.inference_mode()
     def score_long(self, sequence: bytes) -> float:
-        (chunks,) = self.network.run(sequence, [], len(self.network.weights.blocks))
-        return self._total(chunks, sequence)[0].item() / (len(sequence) - 1)
+        tokens = self._tokens(sequence)
+        (chunks,) = self.network.run(self._blocks, tokens)
+        return self._total(chunks, tokens)[0].item() / (len(sequence) - 1)
 
     @torch.inference_mode()
     def embed(self, sequence: bytes, block: int) -> NDArray[np.float32]:
-        if not 0 <= block < (blocks := len(self.network.weights.blocks)):
-            raise JobError(f"The model has blocks 0 to {blocks - 1}, so there is no block {block}.")
-        last = self.network.run(sequence, [], block + 1)[0][-1]
-        return self.network.settled(last)[-1].cpu().numpy().copy()
+        if not 0 <= block <= (last := self._blocks - 1):
+            raise JobError(f"The model has blocks 0 to {last}, so there is no block {block}.")
+        (chunks,) = self.network.run(block + 1, self._tokens(sequence))
+        return self.network.settled(chunks[-1])[-1].cpu().numpy().copy()
 
     @torch.inference_mode()
-    def _means(self, prefix: bytes, suffixes: Sequence[bytes]) -> Tensor:
-        trunk, *branches = self.network.run(prefix, suffixes, len(self.network.weights.blocks))
+    def _start(self, lane: Lane, prefix: bytes, suffixes: Sequence[bytes]) -> Tensor:
+        """Queues the work for these windows' scores."""
+        lengths = tuple(map(len, (prefix, *suffixes)))
+        later_bases = [suffix[1:] for suffix in suffixes]
+        tails = tuple(map(later_bases.index, later_bases))
+        means = partial(self._means, lengths, tails)
+        tokens = self._tokens(b"".join((prefix, *suffixes)))
+        if lengths[0] + lengths[1] > _LONGEST_REPLAYED:
+            return means(tokens)
+        return lane.replay(means, tokens, shape=(lengths, tails))
+
+    def _means(self, lengths: Sequence[int], tails: Sequence[int], tokens: Tensor) -> Tensor:
+        prefix, *suffixes = tokens.split_with_sizes(lengths)
+        trunk, *branches = self.network.run(self._blocks, prefix, suffixes, tails)
         shared, after_prefix = self._total(trunk, prefix)
         means = [
-            (shared + after_prefix[suffix[0]] + self._total(branch, suffix)[0])
+            (shared + after_prefix[suffix[:1]] + self._total(branch, suffix)[0])
             / (len(prefix) + len(suffix) - 1)
             for branch, suffix in zip(branches, suffixes, strict=True)
         ]
         return torch.cat(means)
 
-    def _total(self, chunks: list[Chunk], sequence: bytes) -> tuple[Tensor, Tensor]:
+    def _total(self, chunks: list[Chunk], tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The summed log-probability of all but the first token, and the odds of what follows."""
-        tokens = self.network.tokens(sequence)
         total = tokens.new_zeros(1, dtype=torch.float64)
         predictions = total.new_zeros(1, VOCABULARY)  # nothing predicts a contig's first base
         for chunk in chunks:
@@ -94,26 +112,7 @@ class Engine:
             total += predictions.gather(1, following[:, None]).sum(dtype=torch.float64)
         return total, predictions[-1]
 
-    def _lane(self, index: int) -> AbstractContextManager[object]:
-        """Sites on two CUDA streams fill the gaps in each other's kernels, and share no sums."""
-        if index == 0 or self._device.type != "cuda":
-            return nullcontext()
-        return torch.cuda.stream(_side_stream(self._device))
-
-
-@cache  # every new stream would keep a cuBLAS workspace for good
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-
-
-class _Download:
-    """Numbers on their way from the device. Waits for them alone, not for later work."""
-
-    def __init__(self, values: Tensor) -> None:
-        self._values = values.to("cpu", non_blocking=True)
-        self._arrival = torch.cuda.current_stream().record_event() if values.is_cuda else None
-
-    def wait(self) -> list[float]:
-        if self._arrival:
-            self._arrival.synchronize()
-        return self._values.tolist()
+    def _tokens(self, sequence: bytes) -> Tensor:
+        # Sent as bytes, since CUDA may wait for the GPU before a copy of over 64 KiB.
+        tokens = torch.from_numpy(np.frombuffer(sequence, np.uint8).copy())
+        return tokens.to(self._device, non_blocking=True).long()

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import chain, takewhile
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from workloads.evo2.operations import Cache, Operand, Operations, Update
 from workloads.evo2.weights import (
@@ -51,18 +51,22 @@ class Network:
     operations: Operations
     head_operations: Operations  # float32-grade in either precision
 
-    def run(self, prefix: bytes, suffixes: Sequence[bytes], blocks: int) -> list[list[Chunk]]:
-        """The chunks of the prefix, then of each equally long suffix, after `blocks` blocks."""
+    def run(
+        self,
+        blocks: int,
+        prefix: Tensor,
+        suffixes: Sequence[Tensor] = (),
+        tails: Sequence[int] = (),
+    ) -> list[list[Chunk]]:
+        """The chunks of the prefix, then of each suffix, after the first `blocks` blocks.
+
+        The suffixes are equally long. After its first base, suffix i equals suffix `tails[i]`.
+        """
         wanted = self.weights.blocks[:blocks]
         stem = list(takewhile(_has_finite_reach, wanted))
-        trunk, *branches = self._run_stem(stem, prefix, suffixes)
+        trunk, *branches = self._run_stem(stem, prefix, suffixes, tails)
         self._run_blocks(wanted[len(stem) :], trunk, branches)
         return [trunk, *branches]
-
-    def tokens(self, sequence: bytes) -> Tensor:
-        # Sent as bytes, since CUDA may wait for the GPU before a copy of over 64 KiB.
-        tokens = torch.from_numpy(np.frombuffer(sequence, np.uint8).copy())
-        return tokens.to(self.weights.embedding.device, non_blocking=True).long()
 
     def settled(self, chunk: Chunk) -> Tensor:
         """The chunk's stream, with no update left to add."""
@@ -77,11 +81,11 @@ class Network:
         return (logits * head.matrix.scale).log_softmax(1)
 
     def _run_stem(
-        self, stem: list[Block], prefix: bytes, suffixes: Sequence[bytes]
+        self, stem: list[Block], prefix: Tensor, suffixes: Sequence[Tensor], tails: Sequence[int]
     ) -> list[list[Chunk]]:
         """In these blocks a suffix's first base reaches only its opening rows.
 
-        The later rows come from a pass with a placeholder for that base, which SNVs have in common.
+        The later rows come from a pass with a zero in that base's place, which SNVs have in common.
         """
         reach = 1 + sum(block.mixer.history for block in stem if isinstance(block.mixer, Hyena))
         sharing = stem and all(len(suffix) > _WORTH_SHARING * reach for suffix in suffixes)
@@ -90,8 +94,7 @@ class Network:
         self._run_blocks(stem, trunk, openings)
         if not sharing:
             return [trunk, *openings]
-        tails = [suffix[1:] for suffix in suffixes]
-        shared = {tail: self._embed(b"N" + tail, start) for tail in dict.fromkeys(tails)}
+        shared = {tail: self._embed(pad(suffixes[tail][1:], (1, 0)), start) for tail in set(tails)}
         for chunks in shared.values():
             self._run_blocks(stem, chunks, [])
         return [trunk, *map(self._overlay, openings, [shared[tail] for tail in tails])]
@@ -160,8 +163,8 @@ class Network:
             torch.index_select(table, 0, chunk.tokens, out=rows[earlier:])
         return rows
 
-    def _embed(self, sequence: bytes, start: int) -> list[Chunk]:
-        tokens, size = self.tokens(sequence), self.operations.chunk
+    def _embed(self, tokens: Tensor, start: int) -> list[Chunk]:
+        size = self.operations.chunk
         pieces = {start + at: tokens[at : at + size] for at in range(0, len(tokens), size)}
         return [Chunk(at, self.weights.embedding[each], tokens=each) for at, each in pieces.items()]
 
