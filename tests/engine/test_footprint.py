@@ -11,15 +11,17 @@ EVO2_7B = Architecture.from_arc(shipped("evo2_7b"))
 @pytest.mark.parametrize(
     ("precision", "window", "measured"),
     [
-        ("fast", 1000, 39_964),
-        ("fast", 2048, 44_951),
-        ("fast", 8192, 44_472),
-        ("fast", 32_768, 40_399),
+        ("fast", 256, 21_319),
+        ("fast", 1000, 40_468),
+        ("fast", 2048, 45_767),
+        ("fast", 8192, 45_829),
+        ("fast", 8192, 44_357),  # lone indels
+        ("fast", 32_768, 41_430),
         ("fast", 1_048_576, 1_048_576 / 112.3),
-        ("precise", 8192, 20_794),
-        ("precise", 32_768, 32_768 / 1.714),
-        ("arc-bf16", 8192, 8192 * 2.860),
-        ("arc-bf16", 32_768, 32_768 / 2.261),
+        ("precise", 8192, 21_349),
+        ("precise", 32_768, 32_768 / 1.711),
+        ("arc-bf16", 8192, 8192 * 2.856),
+        ("arc-bf16", 32_768, 32_768 / 1.485),
         ("arc-fp8", 8192, 8192 * 2.919),
     ],
 )
@@ -31,12 +33,12 @@ def test_speed_is_within_a_tenth_or_so(precision, window, measured):
 @pytest.mark.parametrize(
     ("precision", "length", "measured"),
     [
-        ("fast", 131_072, 16.97),
-        ("fast", 262_144, 21.03),
+        ("fast", 131_072, 17.00),
+        ("fast", 262_144, 21.07),
         ("fast", 1_048_576, 45.38),
-        ("precise", 32_768, 16.02),
-        ("arc-bf16", 8192, 16.83),
-        ("arc-bf16", 32_768, 30.36),
+        ("precise", 32_768, 16.05),
+        ("arc-bf16", 8192, 16.86),
+        ("arc-bf16", 32_768, 30.39),
         ("arc-fp32", 8192, 29.6),
     ],
 )

@@ -3,24 +3,32 @@
 The estimates follow the measurements in docs/performance.md.
 """
 
+import math
+from typing import NamedTuple
+
 from workloads.evo2.architecture import Architecture
 from workloads.job import Precision, runs_arcs_code
 
 GPU_CHUNK = 8192  # rows at a time
 
-_GIB = 2**30
+_WORKSPACES = 3 * 2**25  # cuBLAS keeps one for each CUDA stream
 _GATE_WINDOW = 8192  # holds the longest of Arc's test sequences
 
-# Operations a second that explain the time of all but attention, and of attention.
-# `arc-fp8` and `arc-fp32` are rough: they rest on speeds at one window.
-_H100_RATES: dict[Precision, tuple[float, float]] = {
-    "fast": (606e12, 444e12),
-    "precise": (295e12, 100e12),
-    "arc-fp8": (405e12, 38e12),
-    "arc-bf16": (388e12, 38e12),
-    "arc-fp32": (51e12, 10e12),
+
+class _Rates(NamedTuple):
+    products: float  # operations a second that explain the time of all but attention
+    attention: float
+    least_block_seconds: float  # for half a window, however short
+
+
+# `arc-fp8` and `arc-fp32` rest on speeds at one window. Only `fast`'s least time is measured.
+_H100_RATES: dict[Precision, _Rates] = {
+    "fast": _Rates(612e12, 444e12, 1.7e-4),
+    "precise": _Rates(295e12, 100e12, 3.4e-4),
+    "arc-fp8": _Rates(316e12, 400e12, 3.9e-4),
+    "arc-bf16": _Rates(309e12, 400e12, 3.9e-4),
+    "arc-fp32": _Rates(51e12, 10e12, 3.9e-4),
 }
-_LEAST_BLOCK_SECONDS = 3.9e-4  # for half a window, however short
 
 
 def sites_at_once(window: int) -> int:
@@ -40,7 +48,7 @@ def scoring_gib(architecture: Architecture, precision: Precision, window: int) -
     half = window // 2
     rows = half * (1 + suffixes_at_once(half))
     site = _pass_bytes(architecture, "precise", window, rows, longest=half)
-    scoring = (2 * architecture.parameters + sites_at_once(window) * site) / _GIB
+    scoring = _gib(2 * architecture.parameters + sites_at_once(window) * site)
     return max(scoring, long_pass_gib(architecture, precision, _GATE_WINDOW))
 
 
@@ -49,15 +57,16 @@ def long_pass_gib(architecture: Architecture, precision: Precision, length: int)
     if runs_arcs_code(precision):
         return _arc_gib(architecture, precision, length)
     work = _pass_bytes(architecture, precision, length, rows=length, longest=length)
-    return (2 * architecture.parameters + work) / _GIB
+    return _gib(2 * architecture.parameters + work)
 
 
 def h100_tokens_per_second(architecture: Architecture, precision: Precision, window: int) -> float:
     """Tokens computed: a shared prefix counts once in our engine, and once a window in Arc's."""
-    matrix_rate, attention_rate = _H100_RATES[precision]
+    rates = _H100_RATES[precision]
     attention = 2 * architecture.kinds.count("attention") * architecture.width * window
-    seconds = 2 * architecture.parameters / matrix_rate + attention / attention_rate
-    return 1 / max(seconds, len(architecture.kinds) * _LEAST_BLOCK_SECONDS / (window / 2))
+    seconds = 2 * architecture.parameters / rates.products + attention / rates.attention
+    least = len(architecture.kinds) * rates.least_block_seconds / (window / 2)
+    return 1 / math.hypot(seconds, least)
 
 
 def _pass_bytes(
@@ -75,4 +84,8 @@ def _arc_gib(architecture: Architecture, precision: Precision, length: int) -> f
     size = 4 if precision == "arc-fp32" else 2
     # Arc's long filter holds two float32 arrays of (channel, mode, position).
     work = length * architecture.width * (8 * architecture.modes + 9 * size)
-    return (size * architecture.parameters + work) / _GIB
+    return _gib(size * architecture.parameters + work)
+
+
+def _gib(tensor_bytes: int) -> float:
+    return (tensor_bytes + _WORKSPACES) / 2**30
