@@ -19,7 +19,7 @@ from workloads.evo2.operations import Operations
 from workloads.evo2.weights import Weights
 from workloads.windows import generated_sequence
 
-_LONGEST_REPLAYED = 1536  # in longer windows, Python launches kernels faster than an H100 runs them
+_LONGEST_REPLAYED = 1536  # Python's launches lag an H100 at a window of 1,000, and not at 2,048
 
 
 class Engine:

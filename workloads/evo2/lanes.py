@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from torch import Tensor
 Computation = Callable[[Tensor], Tensor]
 
 _MOST_GRAPHS = 16
+
+# Dropping a graph frees its stream's cuBLAS workspace, which any other graph there would still use.
+_recorders: "WeakValueDictionary[object, Lane]" = WeakValueDictionary()
 
 
 class _Graph(NamedTuple):
@@ -33,7 +37,7 @@ class Lane:
     def replay(self, compute: Computation, tokens: Tensor, shape: Hashable) -> Tensor:
         """`compute(tokens)`, from a graph once a shape recurs. The shape must fix every launch."""
         if shape not in self._graphs:
-            if not self._stream or shape not in self._seen or len(self._graphs) == _MOST_GRAPHS:
+            if shape not in self._seen or not self._may_record():
                 self._seen.add(shape)
                 return compute(tokens)
             self._graphs[shape] = self._record(compute, torch.empty_like(tokens))
@@ -41,6 +45,11 @@ class Lane:
         graph.tokens.copy_(tokens)
         graph.launches.replay()
         return graph.result.clone()  # the lane's graphs share their memory
+
+    def _may_record(self) -> bool:
+        if not self._stream or len(self._graphs) == _MOST_GRAPHS:
+            return False
+        return _recorders.setdefault(self._stream, self) is self
 
     def _record(self, compute: Computation, tokens: Tensor) -> _Graph:
         launches = torch.cuda.CUDAGraph()
