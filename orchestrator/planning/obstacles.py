@@ -18,7 +18,7 @@ from orchestrator.files import checkpoint_sha256
 from orchestrator.jobs.bundle import weights_needed
 from orchestrator.planning import hardware
 from orchestrator.planning.estimates import Estimator
-from workloads.job import Precision
+from workloads.job import Precision, runs_arcs_code
 
 MOST_MACHINES = 200
 SUGGESTED_PLATFORM = "runpod-h100"
@@ -63,7 +63,8 @@ def obstacle_to(estimator: Estimator, name: str, precision: Precision) -> str | 
             f'"platforms": {{"{known}": {{"locations": ["{platform.locations[0]}"]}}}}\n'
             f"If you have no study.json yet, `study init --platforms {known}` writes one."
         )
-    advice = "Choose a larger GPU or a shorter window."
+    smaller = "the precision fast" if runs_arcs_code(precision) else "a shorter window"
+    advice = f"Choose a larger GPU or {smaller}."
     if isinstance(platform, LocalPlatform):
         advice = _how_to_rent(study)
     if machine.cpu_only:

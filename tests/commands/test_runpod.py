@@ -203,6 +203,7 @@ def test_the_cap_sets_the_deadline_that_the_pod_carries(shell, runpod_api):
         ((*QUICK, "--platforms", "P9"), "no platform 'P9'"),
         ((*QUICK, "--platforms", "P3", "--machines", "0"), "--machines"),
         (("--platforms", "P6", "--window", "262144", "--yes"), "GiB of GPU memory"),
+        (("--platforms", "P6", "--precision", "arc-fp32", "--yes"), "or the precision fast"),
         (("--platforms", "P3", "--precision", "arc-fp8", "--yes"), "Transformer Engine"),
     ],
 )
