@@ -1,4 +1,4 @@
-"""What the supervisor learns of the GPUs without torch: from the environment and `nvidia-smi`."""
+"""What can be learned of the GPUs without torch: from the environment and `nvidia-smi`."""
 
 import os
 import subprocess
@@ -14,13 +14,13 @@ def visible_gpus() -> list[str]:
     """Each as `CUDA_VISIBLE_DEVICES` would name it."""
     listed = os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
-        return [uuid for (uuid,) in _query("uuid")]
+        return [uuid for (uuid,) in query("uuid")]
     names = (name.strip() for name in listed.split(","))
     return list(takewhile(lambda name: name.isdigit() or name.startswith(("GPU-", "MIG-")), names))
 
 
 def driver_version() -> str | None:
-    return next((version for (version,) in _query("driver_version")), None)
+    return next((version for (version,) in query("driver_version")), None)
 
 
 class Sampler:
@@ -51,7 +51,7 @@ class Sampler:
         return fmean(self._busy_percent[:]) if self._busy_percent else None
 
     def sample(self) -> None:
-        for uuid, used, busy in _query("uuid", "memory.used", "utilization.gpu"):
+        for uuid, used, busy in query("uuid", "memory.used", "utilization.gpu"):
             if uuid in self._uuids:
                 for samples, value in ((self._used_mib, used), (self._busy_percent, busy)):
                     if value.isdigit():  # else "[N/A]"
@@ -62,7 +62,7 @@ class Sampler:
             self.sample()
 
 
-def _query(*fields: str) -> list[list[str]]:
+def query(*fields: str) -> list[list[str]]:
     """A row for each GPU; none if `nvidia-smi` is missing or fails, which must not stop a job."""
     command = ["nvidia-smi", f"--query-gpu={','.join(fields)}", "--format=csv,noheader,nounits"]
     try:

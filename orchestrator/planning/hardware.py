@@ -2,12 +2,12 @@
 
 import os
 import re
-import subprocess
 from dataclasses import dataclass
 from functools import cache
 
 from launchers.platforms import LocalPlatform
 from launchers.registry import Platform
+from workloads import gpus
 from workloads.evo2.architecture import Architecture
 
 # Published speeds of Arc's code, as a share of an H100's. The L40S is the slower host's.
@@ -47,10 +47,8 @@ def main_memory_gib() -> float:
 
 @cache
 def _this_machine() -> Hardware:
-    query = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
     try:
-        answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=20)
-        name, mebibytes = answer.stdout.splitlines()[0].rsplit(",", 1)
+        name, mebibytes = gpus.query("name", "memory.total")[0]
         return Hardware(name, float(mebibytes) / 1024)
-    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
+    except (IndexError, ValueError):
         return Hardware(None, None, cpu_only=True)
