@@ -14,15 +14,15 @@ import functools
 import json
 import re
 import shlex
-import threading
 import time
 from urllib.parse import parse_qsl, urlencode
 
 import pytest
 import yaml
 
-from tests.fakes.server import FakeServer, Response
+from tests.fakes.server import Response
 from tests.fakes.vm import Vm, require_machines
+from tests.fakes.vm_cloud import FakeVmCloud
 
 ACCOUNT, KEY_ID, SECRET = "123456789012", "AKIATESTTESTTEST", "test-secret-0123456789"
 REGIONS = ("us-east-1", "us-east-2", "us-west-2", "eu-north-1")
@@ -71,12 +71,9 @@ class Instance(Vm):
         self.model._state.name, self.model._state.code = state, STATE_CODES[state]
 
 
-class FakeAws(FakeServer):
+class FakeAws(FakeVmCloud):
     def __init__(self):
         super().__init__()
-        self.instances = []  # all that were ever made
-        self.starts = False  # whether an instance boots
-        self.prepare = None  # called with each new `Vm` before it boots
         self.sold_out = set()  # regions and zones
         self.vcpu_quota = 64
         self.appear_after = 0  # seconds for which a new instance is in no answer
@@ -85,32 +82,19 @@ class FakeAws(FakeServer):
         self.barred = set()  # regions
         self._by_token = {}
         self._used = set()
-        self._closed = threading.Event()
 
-    def __enter__(self):
-        threading.Thread(target=self._notice_power_offs, daemon=True).start()
-        return super().__enter__()
-
-    def __exit__(self, *error):
-        self._closed.set()
-        with self.lock:
-            for instance in self.instances:
-                instance.destroy()
-            for region in self._used:  # quicker than making moto's regions anew
-                backend(region).reservations.clear()
-                for groups in backend(region).groups.values():
-                    for group in [g for g in groups.values() if g.name != "default"]:
-                        del groups[group.id]
-        super().__exit__(*error)
+    def clear(self):
+        super().clear()
+        for region in self._used:  # quicker than making moto's regions anew
+            backend(region).reservations.clear()
+            for groups in backend(region).groups.values():
+                for group in [g for g in groups.values() if g.name != "default"]:
+                    del groups[group.id]
 
     @property
     def environment(self):
         keys = {"AWS_ACCESS_KEY_ID": KEY_ID, "AWS_SECRET_ACCESS_KEY": SECRET}
         return keys | {"AWS_ENDPOINT_URL": self.url}
-
-    @property
-    def live(self):
-        return [each for each in self.instances if not each.deleted]
 
     @property
     def groups(self):
@@ -251,16 +235,15 @@ class FakeAws(FakeServer):
         product = {"terms": {"OnDemand": {"offer": {"priceDimensions": {"hourly": rate}}}}}
         return Response(200, {"PriceList": [json.dumps(product)]})
 
-    def _notice_power_offs(self):
-        while not self._closed.wait(0.05):
-            with self.lock:
-                for instance in self.live:
-                    if not instance.powered_itself_off:
-                        continue
-                    if instance.order["InstanceInitiatedShutdownBehavior"] == "terminate":
-                        self.end(instance, "Client.InstanceInitiatedShutdown")
-                    else:
-                        instance.become("stopped")
+    def tick(self):
+        with self.lock:
+            for instance in self.live:
+                if not instance.powered_itself_off:
+                    continue
+                if instance.order["InstanceInitiatedShutdownBehavior"] == "terminate":
+                    self.end(instance, "Client.InstanceInitiatedShutdown")
+                else:
+                    instance.become("stopped")
 
 
 @pytest.fixture

@@ -8,7 +8,6 @@ The other faults are attributes. As on Google, an operation is never done in its
 """
 
 import re
-import threading
 import time
 from datetime import UTC, datetime
 
@@ -16,8 +15,9 @@ import pytest
 
 from launchers import keys
 from tests.fakes import gcp_catalog
-from tests.fakes.server import FakeServer, Response
+from tests.fakes.server import Response
 from tests.fakes.vm import Vm, require_machines
+from tests.fakes.vm_cloud import FakeVmCloud
 
 PROJECT, TOKEN = "test-lab", "ya29.test-token-0123456789"
 ROOT = f"https://www.googleapis.com/compute/v1/projects/{PROJECT}"
@@ -53,15 +53,12 @@ class Instance(Vm):
         return shown | ({"resourceStatus": ending} if self.ends else {})
 
 
-class FakeGcp(FakeServer):
+class FakeGcp(FakeVmCloud):
     def __init__(self):
         super().__init__()
-        self.instances = []  # all that were ever made
         self.firewalls = {}
         self.operations = {}
         self.page_size = 2
-        self.starts = False  # whether a VM boots
-        self.prepare = None  # called with each new `Vm` before it boots
         self.sold_out = set()  # zones
         self.over_quota = False
         self.queues = False  # keeps Flex-start requests waiting
@@ -70,18 +67,6 @@ class FakeGcp(FakeServer):
         self.ignores_deletes = False  # the operation succeeds, and the VM stays
         self.deletes_fail_with = None  # an operation's error code
         self._by_request_id = {}
-        self._closed = threading.Event()
-
-    def __enter__(self):
-        threading.Thread(target=self._enforce_limits, daemon=True).start()
-        return super().__enter__()
-
-    def __exit__(self, *error):
-        self._closed.set()
-        with self.lock:
-            for instance in self.instances:
-                instance.destroy()
-        super().__exit__(*error)
 
     @property
     def environment(self):
@@ -91,10 +76,6 @@ class FakeGcp(FakeServer):
             "CLOUDSDK_AUTH_ACCESS_TOKEN": TOKEN,
             "GOOGLE_CLOUD_PROJECT": PROJECT,
         }
-
-    @property
-    def live(self):
-        return [each for each in self.instances if not each.deleted]
 
     def add_instance(self, name, labels=None):
         """One that something else made. It runs nothing."""
@@ -241,11 +222,10 @@ class FakeGcp(FakeServer):
             instance.deleted = time.time()
             return self._operation(kind, f"zones/{instance.zone}/instances/{instance.name}")
 
-    def _enforce_limits(self):
-        while not self._closed.wait(0.05):
-            for instance in self.live:
-                if instance.ends and time.time() >= instance.ends:
-                    self._remove(instance, "compute.instances.deferredDelete")
+    def tick(self):
+        for instance in self.live:
+            if instance.ends and time.time() >= instance.ends:
+                self._remove(instance, "compute.instances.deferredDelete")
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@ from contextlib import closing
 import pytest
 
 from launchers.aws.platform import AwsPlatform
+from launchers.contract import Phase
 from launchers.gcp.platform import GcpPlatform
 from launchers.platforms import LocalPlatform
 from launchers.runpod.platform import RunpodPlatform
@@ -41,6 +42,14 @@ def launcher(site):
 @pytest.fixture
 def job(site):
     return site.job()
+
+
+@pytest.fixture
+def instance(fake, launcher, job):
+    """Of the `fake` VM cloud that a test module defines."""
+    launcher.submit(job)
+    assert launcher.observe(job).phase is Phase.BOOTING
+    return fake.instances[0]
 
 
 @pytest.fixture

@@ -36,13 +36,6 @@ def site(aws_api_site):
     return aws_api_site
 
 
-@pytest.fixture
-def instance(fake, launcher, job):
-    launcher.submit(job)
-    assert launcher.observe(job).phase is Phase.BOOTING
-    return fake.instances[0]
-
-
 def test_an_instance_is_locked_down_and_tagged_at_creation(fake, instance, job):
     order, [group] = instance.order, fake.groups
     expected = {

@@ -41,13 +41,6 @@ def site(gcp_api_site):
     return gcp_api_site
 
 
-@pytest.fixture
-def instance(fake, launcher, job):
-    launcher.submit(job)
-    assert launcher.observe(job).phase is Phase.BOOTING
-    return fake.instances[0]
-
-
 def test_a_spot_vm_has_a_deadline_no_identity_and_only_port_22(fake, instance, job):
     order, [rule] = instance.order, fake.firewalls.values()
     assert datetime.fromisoformat(order["scheduling"].pop("terminationTime")).timestamp() == int(
